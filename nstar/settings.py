@@ -1,0 +1,104 @@
+"""Everything that the environment can set, with its default."""
+
+from pathlib import Path
+
+from pydantic import (
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from nstar.errors import InputError
+
+
+class Settings(BaseSettings):
+    """Each field is read from ``NSTAR_<FIELD>``, unless it names its own variable."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="NSTAR_",
+        env_ignore_empty=True,
+        frozen=True,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+    )
+
+    home: Path = Field(default_factory=lambda: Path.home() / ".nstar")
+    """Holds all embedded state: the database, MLflow's store, compiled code and logs."""
+    url: str | None = None
+    """The service that client commands talk to. Unset: the one running on `NSTAR_HOME`."""
+    token: SecretStr | None = None
+    """The API's bearer token. Required to listen beyond loopback."""
+    database_url: str | None = None
+    """A PostgreSQL or SQLite URL. Unset: SQLite in `NSTAR_HOME`."""
+    data_dir: Path | None = None
+    """The only folder from which a spec can read files. Unset: `NSTAR_HOME/data`."""
+    cache_dir: Path | None = None
+    """Where compiled code is kept. Unset: `NSTAR_HOME/compiled`."""
+    plugins: str = ""
+    """Modules or files that register models and tasks, separated by commas."""
+    allowed_hosts: str = ""
+    """Host names that the API answers to besides its own, separated by commas."""
+    public_url: str | None = None
+    """The API's address as users reach it, for links."""
+    mlflow_public_url: str | None = None
+    """MLflow's address as users reach it, for links."""
+    ray_address: str | None = Field(default=None, validation_alias="RAY_ADDRESS")
+    """A Ray cluster to use in place of the embedded one."""
+    mlflow_tracking_uri: str | None = Field(default=None, validation_alias="MLFLOW_TRACKING_URI")
+    """An MLflow server to use in place of the embedded one."""
+
+    workers: PositiveInt | None = None
+    """The most CPU workers. Unset: one for each CPU of the cluster."""
+    idle_seconds: PositiveFloat = 120
+    """How long an idle worker keeps its slot."""
+    lease_seconds: PositiveFloat = 15
+    """How long a job, or the lead among dispatchers, is held without a heartbeat."""
+    job_seconds: PositiveFloat = 3600
+    """The time limit on one job."""
+    max_attempts: PositiveInt = 3
+    """How often a job is tried before its trials count as failed."""
+    flush_seconds: PositiveFloat = 120
+    """How long `nstar run` waits for MLflow before it ends."""
+
+    max_spec_bytes: ByteSize = ByteSize(2**20)
+    """The largest spec."""
+    max_nesting: PositiveInt = 32
+    """The deepest nesting in a spec."""
+    max_arms: PositiveInt = 64
+    """The most arms in a sweep."""
+    max_seeds: PositiveInt = 1000
+    """The most seeds in a cell."""
+    max_trials: PositiveInt = 1_000_000
+    """The most trials in a sweep."""
+    max_table_bytes: ByteSize = ByteSize(200 * 2**20)
+    """The largest table."""
+    max_trial_memory: ByteSize = ByteSize(8 * 2**30)
+    """The most memory that one trial is estimated to need."""
+
+    @field_validator("home", "data_dir", "cache_dir")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        # Child processes run with another HOME and working directory.
+        return path and path.expanduser().absolute()
+
+    @property
+    def data_folder(self) -> Path:
+        return self.data_dir or self.home / "data"
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache_dir or self.home / "compiled"
+
+
+def load_settings() -> Settings:
+    """Read the environment, naming any variable whose value makes no sense."""
+    try:
+        return Settings()
+    except ValidationError as error:
+        faults = (f"NSTAR_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
+        raise InputError("\n".join(faults)) from None

@@ -1,0 +1,105 @@
+"""What the rest of nstar may ask of any task, model or training, whatever its kind.
+
+Methods that take ``d`` are called on sections already resolved at that d. They run in the API
+for every submission, so they must be quick, and must not allocate in proportion to d.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from nstar.errors import Problem
+from nstar.spec.fields import NonNegativeOfD, Section
+
+Device = Literal["cpu", "cuda"]
+
+
+class Task(Section):
+    """An input law and a target."""
+
+    numerics: ClassVar[int] = 1
+    """Part of every trial's key. Raise it when a change alters the data that this task draws."""
+
+    kind: str
+    noise: NonNegativeOfD = 0.0
+    """The standard deviation of the label noise, relative to the target's."""
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        """Why this task is impossible at d. An empty path blames d itself."""
+        yield from ()
+
+    def pinned(self, data_folder: Path) -> Self:
+        """This task with what it reads from files fixed: their hash and their size.
+
+        Called once, at submission. Raises ``SpecError`` with paths that start at the task.
+        """
+        return self
+
+    def metric(self) -> str:
+        """The name of what ``test_error`` measures."""
+        return "relative_mse"
+
+    def default_test_samples(self) -> int:
+        return 4096
+
+    def most_samples(self) -> int | None:
+        """The largest training set on offer, if there is one."""
+        return None
+
+
+class Training(Section):
+    """How a model is fitted. This base is for models that have nothing to set."""
+
+    gradient_trained: ClassVar[bool] = False
+
+    def doubled(self) -> Self | None:
+        """The training of the effort check, or None where more effort changes nothing."""
+        return None
+
+    def disclosures(self) -> tuple[str, ...]:
+        """Sentences that must stand beside any result of this training."""
+        return ()
+
+
+class Model(Section):
+    """A family of functions."""
+
+    numerics: ClassVar[int] = 1
+    """Part of every trial's key. Raise it when a change alters this model's results."""
+    training_type: ClassVar[type[Training]] = Training
+    whole_curve: ClassVar[bool] = False
+    """Whether one fit serves every n, so that a job should hold all the n of a seed."""
+
+    kind: str
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        """Why this model is impossible at d. An empty path blames d itself."""
+        yield from ()
+
+    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
+        """Why this model does not go with the task or the training. Paths start at the arm."""
+        yield from ()
+
+    def engine(self, training: Training, device: Device) -> str:
+        """The engine that fits it. ``auto`` leaves the choice to a worker on that device."""
+        raise NotImplementedError
+
+    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        """An estimate of the peak memory of one trial. It must not fall as n grows."""
+        raise NotImplementedError
+
+    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        """An estimate of one trial's time on one core, for plans and for sizing jobs."""
+        raise NotImplementedError
+
+    def seeds_per_pack(self, training: Training) -> int:
+        """Jobs waste least with a multiple of this many seeds at each n."""
+        return 1
+
+    def disclosures(self) -> tuple[str, ...]:
+        """Sentences that must stand beside any result of this model, such as a prior."""
+        return ()
+
+    def theory_exponent(self, task: Task) -> float | None:
+        """The slope of log n* against log d that theory predicts on the task, if any."""
+        return None

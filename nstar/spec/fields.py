@@ -1,0 +1,111 @@
+"""The building blocks of a spec: strict numbers, and settings that follow d.
+
+A field typed ``CountOfD`` or ``PositiveOfD`` holds a number or a :class:`Scaled`. Type checkers
+see the number, which is what it is once :meth:`Section.at` has resolved it.
+"""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    model_validator,
+)
+from pydantic_core import core_schema
+
+LARGEST_INTEGER = 2**31 - 1
+
+
+def _whole(value: Any) -> Any:
+    """Let ``2e4`` and ``16.0`` stand for integers."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[
+    int, Field(strict=True, ge=-LARGEST_INTEGER, le=LARGEST_INTEGER), BeforeValidator(_whole)
+]
+Index = Annotated[int, Field(strict=True, ge=0, le=LARGEST_INTEGER), BeforeValidator(_whole)]
+Count = Annotated[int, Field(strict=True, ge=1, le=LARGEST_INTEGER), BeforeValidator(_whole)]
+Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Positive = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0)]
+NonNegative = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0)]
+Flag = Annotated[bool, Field(strict=True)]
+
+
+class Section(BaseModel):
+    """A part of a spec. It is frozen, and refuses fields that it does not know."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    def at(self, d: int) -> Self:
+        """This section with every setting that follows d replaced by its value at d."""
+        return self.model_validate({name: _resolve(value, d) for name, value in self})
+
+
+class Scaled(Section):
+    """A setting that follows d: `scale * d**power`, clamped to `min` and `max`."""
+
+    scale: Real = 1.0
+    power: Annotated[Real, Field(ge=-16, le=16)] = 1.0
+    min: Real | None = None
+    max: Real | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g})")
+        return self
+
+    def value(self, d: int) -> float:
+        value = self.scale * float(d) ** self.power
+        value = value if self.min is None else max(value, self.min)
+        return value if self.max is None else min(value, self.max)
+
+
+class ScaledInteger(Scaled):
+    """A whole number that follows d: `scale * d**power`, clamped and then rounded."""
+
+    def value(self, d: int) -> float:
+        value = super().value(d)
+        return math.floor(value + 0.5) if math.isfinite(value) else value
+
+
+def _resolve(value: Any, d: int) -> Any:
+    if isinstance(value, Scaled):
+        return value.value(d)
+    if isinstance(value, Section):
+        return value.at(d)
+    if isinstance(value, tuple | list):
+        return tuple(_resolve(item, d) for item in value)
+    return value
+
+
+class FollowsD:
+    """Last in an ``Annotated`` number, lets a :class:`Scaled` stand in its place."""
+
+    def __get_pydantic_core_schema__(
+        self, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        scaled = handler.generate_schema(ScaledInteger if source is int else Scaled)
+        return core_schema.tagged_union_schema(
+            {"<number>": handler(source), "<scaled>": scaled},
+            discriminator=lambda v: "<scaled>" if isinstance(v, dict | Scaled) else "<number>",
+        )
+
+
+CountOfD = Annotated[Count, FollowsD()]
+RealOfD = Annotated[Real, FollowsD()]
+PositiveOfD = Annotated[Positive, FollowsD()]
+NonNegativeOfD = Annotated[NonNegative, FollowsD()]
+
+
+def one_or_list(value: Any) -> str:
+    """Tells the branches of a union apart, so that a fault is reported for one of them only.
+
+    Tags in angle brackets are left out of the paths in refusals.
+    """
+    return "<list>" if isinstance(value, list | tuple) else "<one>"

@@ -1,0 +1,238 @@
+"""The networks of Wang and Wu: convolutional, locally connected and fully connected."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+
+from pydantic import Discriminator, Field, Tag
+
+from nstar.architecture import Activation, Architecture, Downsample, Layer
+from nstar.errors import Problem
+from nstar.spec.base import Device, Model, Task, Training
+from nstar.spec.fields import Count, CountOfD, FollowsD, RealOfD, Section, one_or_list
+from nstar.spec.training import GradientTraining
+
+MOST_LAYERS = 256
+LANES = 16
+POOLING_PRIOR = (
+    "init: pooling is a prior: the middle layers start as sums over positions, "
+    "which is the structure of the separation target."
+)
+
+T = TypeVar("T")
+
+
+class Ends(Section, Generic[T]):
+    """One value for the first layer, one for the last, and one for all between."""
+
+    first: T
+    middle: T
+    last: T
+
+
+class ChannelEnds(Ends[CountOfD]):
+    """Channels of the first layer, of the last, and of all between."""
+
+
+class ActivationEnds(Ends[Activation]):
+    """Activations of the first layer, of the last, and of all between."""
+
+
+def _per_layer_form(value: Any) -> str:
+    ends = isinstance(value, dict) and not value.keys().isdisjoint(Ends.model_fields)
+    return "<ends>" if ends or isinstance(value, Ends) else one_or_list(value)
+
+
+_EACH_LAYER = Field(min_length=1, max_length=MOST_LAYERS)
+Channels = Annotated[
+    Annotated[CountOfD, Tag("<one>")]
+    | Annotated[ChannelEnds, Tag("<ends>")]
+    | Annotated[tuple[CountOfD, ...], _EACH_LAYER, Tag("<list>")],
+    Discriminator(_per_layer_form),
+]
+Activations = Annotated[
+    Annotated[Activation, Tag("<one>")]
+    | Annotated[ActivationEnds, Tag("<ends>")]
+    | Annotated[tuple[Activation, ...], _EACH_LAYER, Tag("<list>")],
+    Discriminator(_per_layer_form),
+]
+
+
+def per_layer(setting: T | Ends[T] | tuple[T, ...], depth: int) -> tuple[T, ...]:
+    """A value for each layer. The only layer of a net counts as its first."""
+    if isinstance(setting, Ends):
+        return (setting.first, *[setting.middle] * (depth - 2), setting.last)[:depth]
+    return setting if isinstance(setting, tuple) else (setting,) * depth
+
+
+def _miscounted(name: str, setting: object, depth: int, d: int) -> Iterator[Problem]:
+    if isinstance(setting, tuple) and len(setting) != depth:
+        yield Problem(name, f"has {len(setting)} entries, but the net has {depth} layers at d={d}")
+
+
+class Network(Model):
+    """What the three kinds of network share."""
+
+    training_type: ClassVar[type[Training]] = GradientTraining
+
+    activations: Activations = "relu"
+    """One value, `{first, middle, last}`, or a list with an entry per layer."""
+    init: Literal["balanced", "pooling", "uniform"] = "balanced"
+    """`uniform` is torch's default. `pooling` is a prior in favour of sums over positions."""
+    initial_bias: RealOfD | None = None
+    """Start every hidden bias at this value."""
+
+    def architecture(self, d: int) -> Architecture:
+        raise NotImplementedError
+
+    def fusable(self) -> bool:
+        """Whether the fused and Triton engines can train it."""
+        return True
+
+    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
+        assert isinstance(training, GradientTraining)
+        fits = ("auto", "batched", "fused", "triton") if self.fusable() else ("auto", "batched")
+        if training.engine not in fits:
+            message = f"{training.engine} cannot train this model; use one of {', '.join(fits)}"
+            yield Problem("training.engine", message)
+
+    def engine(self, training: Training, device: Device) -> str:
+        assert isinstance(training, GradientTraining)
+        if training.engine != "auto":
+            return training.engine
+        if not self.fusable():
+            return "batched"
+        return "fused" if device == "cpu" else "auto"
+
+    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        assert isinstance(training, GradientTraining)
+        net = self.architecture(d)
+        data = d * (n * (LANES + 2) + 2 * test_samples) + training.steps * training.batch_size
+        per_net = 4 * net.parameter_count + 2 * min(n, training.batch_size) * net.activation_count
+        return 4.0 * (data + LANES * per_net + 4 * training.candidates * net.parameter_count)
+
+    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        assert isinstance(training, GradientTraining)
+        samples = training.steps * min(n, training.batch_size) * training.candidates
+        rate = 4e10 if self.engine(training, "cpu") == "fused" else 2e9
+        return (3 * samples + test_samples) * self.architecture(d).multiply_adds / rate
+
+    def seeds_per_pack(self, training: Training) -> int:
+        assert isinstance(training, GradientTraining)
+        return LANES // math.gcd(LANES, training.candidates)
+
+    def disclosures(self) -> tuple[str, ...]:
+        return (POOLING_PRIOR,) if self.init == "pooling" else ()
+
+
+class LocalNetwork(Network):
+    """A network whose units each see a window of the layer below."""
+
+    shared: ClassVar[bool]
+
+    channels: Channels = 4
+    """One value, `{first, middle, last}`, or a list with an entry per layer."""
+    filter: Annotated[Count, Field(ge=2), FollowsD()] = 2
+    """Positions in a window."""
+    depth: Annotated[Count, Field(le=MOST_LAYERS), FollowsD()] | None = None
+    """Layers. Unset: the logarithm of d to the base `filter`."""
+    downsample: Downsample = "stride"
+    """How each layer shortens its input."""
+
+    def layer_count(self, d: int) -> int:
+        return self.depth or max(1, round(math.log(d, self.filter)))
+
+    def fusable(self) -> bool:
+        return self.downsample == "stride"
+
+    def at(self, d: int) -> Self:
+        # Spelled out per layer, so that two ways of writing one net share their trials.
+        net = super().at(d)
+        depth = net.layer_count(d)
+        channels, activations = per_layer(net.channels, depth), per_layer(net.activations, depth)
+        return net.model_copy(update={"channels": channels, "activations": activations})
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        s, depth = self.filter, self.layer_count(d)
+        if self.downsample == "none":
+            if d < (least := depth * (s - 1) + 1):
+                yield Problem("", f"{depth} layers with a filter of {s} need d of {least} or more")
+        elif self.depth is None and s**depth != d:
+            yield Problem("", f"d={d} is not a power of the filter {s}; {_nearest_powers(d, s)}")
+        elif d % (span := s**depth):
+            nearest = max(1, round(d / span)) * span
+            yield Problem("", f"d={d} is not a multiple of {s}^{depth}; the nearest is {nearest}")
+        yield from _miscounted("channels", self.channels, depth, d)
+        yield from _miscounted("activations", self.activations, depth, d)
+
+    def architecture(self, d: int) -> Architecture:
+        depth = self.layer_count(d)
+        activations: tuple[Activation, ...] = per_layer(self.activations, depth)
+        layers: list[Layer] = []
+        for channels, activation in zip(per_layer(self.channels, depth), activations, strict=True):
+            layer = Layer(
+                in_length=layers[-1].length if layers else d,
+                in_channels=layers[-1].channels if layers else 1,
+                channels=channels,
+                taps=self.filter,
+                shared=self.shared,
+                activation=activation,
+                downsample=self.downsample,
+            )
+            layers.append(layer)
+        return Architecture(tuple(layers))
+
+
+def _nearest_powers(d: int, base: int) -> str:
+    above = base
+    while above < d:
+        above *= base
+    if above == base:
+        return f"the nearest that fits is {base}"
+    return f"the nearest that fit are {above // base} and {above}"
+
+
+class Cnn(LocalNetwork):
+    """A convolutional network: every position shares one filter and one bias per channel."""
+
+    shared: ClassVar[bool] = True
+    kind: Literal["cnn"]
+
+
+class Lcn(LocalNetwork):
+    """A locally connected network: a CNN with weights and biases of its own at every position."""
+
+    shared: ClassVar[bool] = False
+    kind: Literal["lcn"]
+
+
+class Fcn(Network):
+    """A fully connected network."""
+
+    kind: Literal["fcn"]
+    widths: Annotated[tuple[CountOfD, ...], _EACH_LAYER]
+    """Units in each hidden layer."""
+
+    def at(self, d: int) -> Self:
+        net = super().at(d)
+        return net.model_copy(update={"activations": per_layer(net.activations, len(net.widths))})
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if self.init == "pooling":
+            yield Problem("init", "an fcn has no positions to pool; use balanced or uniform")
+        yield from _miscounted("activations", self.activations, len(self.widths), d)
+
+    def architecture(self, d: int) -> Architecture:
+        activations: tuple[Activation, ...] = per_layer(self.activations, len(self.widths))
+        layers: list[Layer] = []
+        for width, activation in zip(self.widths, activations, strict=True):
+            layer = Layer(
+                in_length=1 if layers else d,
+                in_channels=layers[-1].channels if layers else 1,
+                channels=width,
+                taps=1 if layers else d,
+                shared=False,
+                activation=activation,
+            )
+            layers.append(layer)
+        return Architecture(tuple(layers))

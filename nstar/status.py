@@ -1,0 +1,79 @@
+"""Where a sweep stands, as the API and the command line report it."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+SweepState = Literal["queued", "running", "paused", "succeeded", "partial", "failed", "cancelled"]
+ENDED: frozenset[SweepState] = frozenset({"succeeded", "partial", "failed", "cancelled"})
+
+
+class Reply(BaseModel):
+    """A record that a service sends. Unknown fields are ignored, so old clients keep working."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class TrialCounts(Reply):
+    done: int = 0
+    """Finished trials, the cached and the diverged among them."""
+    cached: int = 0
+    """Finished trials that this sweep did not have to run."""
+    failed: int = 0
+    pending: int = 0
+    """Trials asked for and not finished. A search asks for more as it goes."""
+
+
+class Links(Reply):
+    mlflow: str | None = None
+    report: str | None = None
+
+
+class Fault(Reply):
+    """Why some trials failed."""
+
+    arm: str | None = None
+    d: int | None = None
+    message: str
+    traceback: str | None = None
+
+
+class Status(Reply):
+    id: str
+    name: str
+    state: SweepState
+    waiting_for: str | None = None
+    """Why nothing of it is running, as a sentence."""
+    trials: TrialCounts = TrialCounts()
+    progress: float = 0.0
+    """The estimated share of the work that is done, from 0 to 1."""
+    links: Links = Links()
+    priority: int = 0
+    notices: tuple[str, ...] = ()
+    """What was changed at submission, such as a `max` lowered to fit in memory."""
+    faults: tuple[Fault, ...] = ()
+    mlflow_backlog: int = 0
+    """Finished trials that MLflow does not show yet; at least 1 while anything is unexported."""
+    created_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+
+class Event(Reply):
+    """One line of a sweep's history."""
+
+    at: datetime
+    kind: str
+    message: str
+
+
+class Component(Reply):
+    """Whether one part of the service is up."""
+
+    up: bool
+    detail: str | None = None

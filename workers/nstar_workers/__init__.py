@@ -1,0 +1,1 @@
+"""What runs on a worker: a job goes in, trial records come out."""

@@ -1,0 +1,1 @@
+"""Engines that train many small networks at once."""

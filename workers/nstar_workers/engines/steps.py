@@ -1,0 +1,44 @@
+"""What each training step uses: its batch and its learning rate. All engines share these."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar.spec.training import GradientTraining
+from nstar_workers.streams import Purpose, stream
+
+MOST_CHECKPOINTS = 32
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
+CLIP_EPSILON = 1e-6
+
+
+@lru_cache(maxsize=8)
+def batch_order(root_seed: int, n: int, batch_size: int, steps: int) -> NDArray[np.int32]:
+    """Sample indices ``[steps, min(n, batch_size)]``: shuffled epochs, end to end. Read-only.
+
+    All seeds share one order. Their samples are independent, so that is harmless, and it lets
+    nets on neighbouring vector lanes read their batches together.
+    """
+    if n <= batch_size:
+        return np.broadcast_to(np.arange(n, dtype=np.int32), (steps, n))
+    epochs = np.tile(np.arange(n), (-(-steps * batch_size // n), 1))
+    stream(root_seed, Purpose.ORDER, n).permuted(epochs, axis=1, out=epochs)
+    order = epochs.ravel()[: steps * batch_size].reshape(steps, batch_size).astype(np.int32)
+    order.flags.writeable = False
+    return order
+
+
+def rate_factors(training: GradientTraining) -> NDArray[np.float64]:
+    """What the learning rate is multiplied by at each step."""
+    elapsed = np.arange(training.steps) / training.steps
+    if training.schedule == "cosine":
+        return (1 + np.cos(np.pi * elapsed)) / 2
+    return 1 - elapsed if training.schedule == "linear" else np.ones_like(elapsed)
+
+
+def checkpoints(steps: int) -> tuple[int, ...]:
+    """Evenly spaced step counts, the last of which is ``steps``."""
+    count = min(steps, MOST_CHECKPOINTS)
+    return tuple(steps * (i + 1) // count for i in range(count))

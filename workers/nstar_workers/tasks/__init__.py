@@ -1,0 +1,1 @@
+"""Tasks: where the inputs and targets of a trial come from."""

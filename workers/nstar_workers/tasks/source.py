@@ -1,0 +1,82 @@
+"""The data of one seed: nested training sets, and held-out points from streams of their own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar_workers.streams import Purpose, stream
+
+Floats = NDArray[np.floating[Any]]
+FIRST_BLOCK = 64
+
+
+class Samples(NamedTuple):
+    """Inputs ``[n, d]`` and labels ``[n]``, or ``[n, classes]`` for more than two classes."""
+
+    x: Floats
+    y: Floats
+
+
+class Source(Protocol):
+    """One task at one (d, root seed, seed). Every arm sees the same data."""
+
+    def train(self, n: int) -> Samples:
+        """The first n training samples, with noisy labels."""
+
+    def test(self, count: int) -> Samples:
+        """Held-out samples, noise-free where the task knows its target."""
+
+    def validation(self, count: int) -> Samples:
+        """Further held-out samples, apart from the test set, for choices labelled as oracles."""
+
+    def error(self, predicted: Floats, labels: Floats) -> float:
+        """The task's metric. It is infinite if any prediction is not finite."""
+
+
+Law = Callable[[int, np.random.Generator], Samples]
+"""Draws that many inputs with their noise-free targets, centred and of variance 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synthetic:
+    """A source that draws from a law."""
+
+    law: Law
+    noise: float
+    d: int
+    root_seed: int
+    seed: int
+
+    def train(self, n: int) -> Samples:
+        # Whole blocks of fixed sizes are drawn, so the sets nest however the law uses its stream.
+        blocks: list[Samples] = []
+        drawn = 0
+        while drawn < n:
+            size = max(FIRST_BLOCK, drawn // 2)
+            blocks.append(self.law(size, self._stream(Purpose.TRAIN, len(blocks))))
+            drawn += size
+        x, y = (np.concatenate(parts)[:n] for parts in zip(*blocks, strict=True))
+        noise = self.noise * self._stream(Purpose.NOISE).standard_normal(n)
+        return Samples(x, y + noise.astype(y.dtype))
+
+    def test(self, count: int) -> Samples:
+        return self.law(count, self._stream(Purpose.TEST))
+
+    def validation(self, count: int) -> Samples:
+        return self.law(count, self._stream(Purpose.VALIDATION))
+
+    def error(self, predicted: Floats, labels: Floats) -> float:
+        return mean_squared_error(predicted, labels)
+
+    def _stream(self, purpose: Purpose, *place: int) -> np.random.Generator:
+        return stream(self.root_seed, purpose, self.d, self.seed, *place)
+
+
+def mean_squared_error(predicted: Floats, labels: Floats) -> float:
+    """In float64, and infinite in place of NaN."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        error = float(np.mean(np.square(predicted.astype(np.float64) - labels)))
+    return error if np.isfinite(error) else float("inf")

@@ -1,0 +1,30 @@
+"""What a report is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from nstar.results import Results
+    from nstar.spec.sweep import SweepSpec
+    from nstar.status import Status
+    from nstar.trials import Cell, Trace
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Study:
+    """A sweep, or a table of trials run elsewhere, which has no spec and no status."""
+
+    results: Results
+    table: pd.DataFrame
+    """The trials table that ``results`` were computed from."""
+    spec: SweepSpec | None = None
+    status: Status | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """The version of each package that took part, by name."""
+    traces: Mapping[Cell, Sequence[Trace]] = field(default_factory=dict)
+    """The training traces of the seeds of the cell nearest n*, for each arm and d."""

@@ -1,0 +1,1 @@
+"""Tables as people save them: reading, writing, and fits for trials run elsewhere."""

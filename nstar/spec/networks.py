@@ -10,6 +10,7 @@ from nstar.architecture import Activation, Architecture, Downsample, Layer
 from nstar.errors import Problem
 from nstar.spec.base import Device, Model, Task, Training
 from nstar.spec.fields import Count, CountOfD, FollowsD, RealOfD, Section, one_or_list
+from nstar.spec.tasks import Separation, Sparse
 from nstar.spec.training import GradientTraining
 
 MOST_LAYERS = 256
@@ -74,6 +75,7 @@ class Network(Model):
     """What the three kinds of network share."""
 
     training_type: ClassVar[type[Training]] = GradientTraining
+    dense: ClassVar[bool] = False
 
     activations: Activations = "relu"
     """One value, `{first, middle, last}`, or a list with an entry per layer."""
@@ -96,6 +98,11 @@ class Network(Model):
             message = f"{training.engine} cannot train this model; use one of {', '.join(fits)}"
             yield Problem("training.engine", message)
 
+    def devices(self, training: Training) -> tuple[Device, ...]:
+        assert isinstance(training, GradientTraining)
+        only: dict[str, tuple[Device, ...]] = {"fused": ("cpu",), "triton": ("cuda",)}
+        return only.get(training.engine, ("cpu", "cuda"))
+
     def engine(self, training: Training, device: Device) -> str:
         assert isinstance(training, GradientTraining)
         if training.engine != "auto":
@@ -113,13 +120,14 @@ class Network(Model):
 
     def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
         assert isinstance(training, GradientTraining)
-        samples = training.steps * min(n, training.batch_size) * training.candidates
+        samples = training.steps * min(n, training.batch_size) * training.mean_candidates()
         rate = 4e10 if self.engine(training, "cpu") == "fused" else 2e9
         return (3 * samples + test_samples) * self.architecture(d).multiply_adds / rate
 
     def seeds_per_pack(self, training: Training) -> int:
         assert isinstance(training, GradientTraining)
-        return LANES // math.gcd(LANES, training.candidates)
+        fewest = min((left for _, left in training.rounds()), default=training.restarts)
+        return LANES // math.gcd(LANES, fewest * len(training.rates))
 
     def disclosures(self) -> tuple[str, ...]:
         return (POOLING_PRIOR,) if self.init == "pooling" else ()
@@ -198,6 +206,11 @@ class Cnn(LocalNetwork):
     shared: ClassVar[bool] = True
     kind: Literal["cnn"]
 
+    def theory_exponent(self, task: Task) -> float | None:
+        # Theorems 4.6 and 5.2: n* is at most a power of log d, in a net that sees all of x at once.
+        full = self.depth is None and self.downsample != "none"
+        return 0.0 if full and isinstance(task, Separation | Sparse) else None
+
 
 class Lcn(LocalNetwork):
     """A locally connected network: a CNN with weights and biases of its own at every position."""
@@ -205,13 +218,23 @@ class Lcn(LocalNetwork):
     shared: ClassVar[bool] = False
     kind: Literal["lcn"]
 
+    def theory_exponent(self, task: Task) -> float | None:
+        # Theorems 5.4 and 5.5 meet, up to logarithms.
+        full = self.depth is None and self.downsample == "stride"
+        return 1.0 if full and isinstance(task, Separation) else None
+
 
 class Fcn(Network):
     """A fully connected network."""
 
+    dense: ClassVar[bool] = True
     kind: Literal["fcn"]
     widths: Annotated[tuple[CountOfD, ...], _EACH_LAYER]
     """Units in each hidden layer."""
+
+    def theory_exponent(self, task: Task) -> float | None:
+        # Theorem 5.7 is a lower bound, and needs a Gaussian first layer.
+        return 2.0 if self.init == "balanced" and isinstance(task, Separation) else None
 
     def at(self, d: int) -> Self:
         net = super().at(d)

@@ -1,8 +1,9 @@
 """Training by gradient descent."""
 
+import math
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator
 
 from nstar.spec.base import Training
 from nstar.spec.fields import (
@@ -10,7 +11,9 @@ from nstar.spec.fields import (
     FollowsD,
     NonNegative,
     NonNegativeOfD,
+    Positive,
     PositiveOfD,
+    Section,
     one_or_list,
 )
 
@@ -19,6 +22,15 @@ LearningRates = Annotated[
     | Annotated[tuple[PositiveOfD, ...], Field(min_length=1, max_length=64), Tag("<list>")],
     Discriminator(one_or_list),
 ]
+
+
+class Halving(Section):
+    """Successive halving: drop the restarts with the highest training objective, in rounds."""
+
+    after: Annotated[Positive, Field(ge=1 / 32, lt=1)] = 0.125
+    """The share of the steps before the first round. Each later round comes twice as late."""
+    keep: Annotated[Positive, Field(lt=1)] = 0.5
+    """The share of each learning rate's restarts that a round keeps, rounded up."""
 
 
 class GradientTraining(Training):
@@ -40,6 +52,8 @@ class GradientTraining(Training):
     """Batches are always full and run on across epochs. A smaller n is one batch."""
     restarts: CountOfD = 1
     """Initialisations to train. The lowest training objective is kept."""
+    halving: Halving | None = None
+    """Drop poor restarts early. `{}` takes the defaults."""
     clip_norm: PositiveOfD | None = None
     """Scale the gradient down to this 2-norm when it is longer."""
     weight_decay: NonNegativeOfD = 0.0
@@ -51,9 +65,16 @@ class GradientTraining(Training):
     penalty: NonNegativeOfD = 0.0
     """The weight of the P-norm in the objective."""
     stop_loss: PositiveOfD | None = None
-    """Stop a net at the first checkpoint where its running loss is at most this."""
+    """End a trial at the first checkpoint where one of its nets has a running loss this low."""
     engine: Literal["auto", "fused", "batched", "triton", "module"] = "auto"
     """`auto` takes the fastest engine that can train the model on the worker's device."""
+
+    @field_validator("momentum")
+    @classmethod
+    def _momentum_needs_sgd(cls, momentum: float, info: ValidationInfo) -> float:
+        if momentum and info.data.get("optimizer") == "adam":
+            raise ValueError("adam has no momentum setting; remove it, or set optimizer to sgd")
+        return momentum
 
     @property
     def rates(self) -> tuple[float, ...]:
@@ -63,6 +84,25 @@ class GradientTraining(Training):
     def candidates(self) -> int:
         """How many nets one trial trains."""
         return self.restarts * len(self.rates)
+
+    def rounds(self) -> list[tuple[float, int]]:
+        """Each round of halving: the share of the steps before it, and the restarts it keeps."""
+        if self.halving is None:
+            return []
+        found, share, left = [], self.halving.after, self.restarts
+        while share < 1 and left > 1:
+            left = min(left - 1, math.ceil(left * self.halving.keep))
+            found.append((share, left))
+            share *= 2
+        return found
+
+    def mean_candidates(self) -> float:
+        """How many nets a trial trains, averaged over its steps."""
+        mean, before = float(self.restarts), self.restarts
+        for share, left in self.rounds():
+            mean -= (before - left) * (1 - share)
+            before = left
+        return mean * len(self.rates)
 
     def at(self, d: int) -> Self:
         # The order of candidate rates means nothing, so it must not change a trial's key.

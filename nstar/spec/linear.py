@@ -1,0 +1,44 @@
+"""Linear regression: the baseline that knows nothing of the target's structure."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from nstar.errors import Problem
+from nstar.spec.base import Device, Model, Training
+from nstar.spec.fields import Flag, PositiveOfD
+
+FOLDS = 5
+LASSO_PENALTIES = 30
+
+
+class Linear(Model):
+    """A linear function of the inputs, fitted by least squares, ridge or lasso."""
+
+    kind: Literal["linear"]
+    method: Literal["least_squares", "ridge", "lasso"] = "least_squares"
+    """`least_squares` takes the solution of least norm where many fit equally well."""
+    penalty: PositiveOfD | None = None
+    """Added to half the mean squared error: this times half the squared 2-norm (`ridge`) or times
+    the 1-norm (`lasso`). Unset: chosen by cross-validation on the training set."""
+    intercept: Flag = False
+    """Also fit a constant, which is not penalised. Targets are centred, so it is seldom needed."""
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if self.method == "least_squares" and self.penalty is not None:
+            yield Problem("penalty", "least_squares has no penalty; set method to ridge or lasso")
+
+    def devices(self, training: Training) -> tuple[Device, ...]:
+        return ("cpu",)
+
+    def engine(self, training: Training, device: Device) -> str:
+        return "numpy"
+
+    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        return 8.0 * (d * (5 * n + 2 * test_samples) + 6 * min(n, d) ** 2)
+
+    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        drawing = 5e-9 * d * (n + test_samples)
+        if self.method != "lasso":
+            return 3e-4 + drawing + 4e-10 * n * d * min(n, d)
+        fits = 1 if self.penalty is not None else FOLDS * LASSO_PENALTIES
+        return 1e-3 + drawing + fits * (5e-5 + 5e-9 * n * d)

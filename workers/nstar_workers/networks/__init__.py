@@ -1,0 +1,1 @@
+"""The built-in networks, in NumPy: everything about a trial but the training loop."""

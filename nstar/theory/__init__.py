@@ -1,0 +1,1 @@
+"""What the papers predict, computed exactly where that is possible, and without torch."""

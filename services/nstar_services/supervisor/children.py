@@ -1,0 +1,165 @@
+"""Child processes that are restarted when they die and leave nothing behind."""
+
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import IO
+
+from pydantic import SecretStr
+
+from nstar.errors import InputError
+from nstar.settings import Settings
+from nstar_services.supervisor import warden
+
+Announce = Callable[[str], None]
+
+_REFUSED = 2
+"""The exit code of a child whose settings are at fault, so that a restart would not help."""
+_STEADY_SECONDS = 30
+"""A child that lived this long did not fail at start-up."""
+_LONGEST_PAUSE = 10
+_LOG_LINE = re.compile(r"\W*\d{4}[-/]\d\d[-/]\d\d|(INFO|WARNING|ERROR)\b")
+
+
+def module(name: str, *arguments: str) -> list[str]:
+    """The command that runs a module, which no file in the working directory can shadow."""
+    return [sys.executable, "-P", "-m", name, *arguments]
+
+
+def environment(settings: Settings) -> dict[str, str]:
+    """This process's environment, changed so that a child reads the same settings."""
+    variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    for name in {"home", *settings.model_fields_set}:
+        variable = str(Settings.model_fields[name].validation_alias or f"NSTAR_{name.upper()}")
+        match getattr(settings, name):
+            case None:
+                variables.pop(variable, None)
+            case SecretStr() as secret:
+                variables[variable] = secret.get_secret_value()
+            case value:
+                variables[variable] = str(value)
+    return variables
+
+
+class _Log(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk costs the line, and is reported elsewhere."""
+
+
+class Child:
+    """One supervised command. It runs from the first `tend` until `stop`."""
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        settings: Settings,
+        *,
+        announce: Announce | None = None,
+    ) -> None:
+        self.name = name
+        self.log_path: Path = settings.home / "logs" / f"{name}.log"
+        self.failures = 0
+        """How often in a row it has exited with an error soon after starting."""
+        self._command = list(command)
+        self._environment = environment(settings)
+        self._announce = announce or (lambda line: None)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._reader: threading.Thread | None = None
+        self._tail: deque[str] = deque(maxlen=20)
+        self._starts = 0
+        self._started_at = self._due_at = 0.0
+
+    def tend(self) -> None:
+        """Start the command unless it runs. Raises if it refused its settings on first start."""
+        if self._process is not None and self._process.poll() is not None:
+            self._note_exit(self._collect())
+        if self._process is None and time.monotonic() >= self._due_at:
+            self._start()
+
+    def last_words(self) -> str:
+        """What it printed last, without the traceback or the log lines that led up to it."""
+        lines = list(self._tail)
+        plain = takewhile(lambda x: not (_LOG_LINE.match(x) or x.startswith("  ")), lines[::-1])
+        return "\n".join(list(plain)[::-1] or lines[-1:])
+
+    def _start(self) -> None:
+        self._tail.clear()
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", warden.__file__],
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which keeps order
+        )
+        assert process.stdin
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(self._command).encode() + b"\n")
+        self._reader = threading.Thread(target=self._read, args=[process.stdout], daemon=True)
+        self._reader.start()
+        self._starts += 1
+        self._started_at = time.monotonic()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with suppress(OSError):
+            self.log_path.parent.mkdir(parents=True, exist_ok=True)
+        log = _Log(self.log_path, maxBytes=10 * 2**20, backupCount=1, encoding="utf-8", delay=True)
+        with pipe, open(pipe.fileno(), errors="replace", closefd=False) as lines:
+            for line in filter(None, map(str.rstrip, lines)):
+                self._tail.append(line)
+                # Keep reading whatever happens, or the child blocks on a full pipe.
+                with suppress(OSError):
+                    log.emit(logging.makeLogRecord({"msg": line}))
+                    self._announce(f"{self.name}: {line}")
+        with suppress(OSError):
+            log.close()
+
+    def _note_exit(self, code: int) -> None:
+        if code == _REFUSED and self._starts == 1:
+            raise InputError(self.last_words())
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        steady = time.monotonic() - self._started_at > _STEADY_SECONDS
+        self.failures = 0 if steady else self.failures + (not killed and code != 0)
+        self._due_at = time.monotonic() + min(_LONGEST_PAUSE, 0.25 * 2 ** min(self.failures, 8))
+        how = "was killed" if killed else f"exited with code {code}"
+        self._announce(f"The {self.name} process {how}, and is being restarted.")
+
+    def ask_to_stop(self) -> None:
+        if self._process is not None and self._process.stdin:
+            self._process.stdin.close()
+
+    def _collect(self) -> int:
+        assert self._process
+        assert self._reader
+        self.ask_to_stop()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(3 * warden.GRACE_SECONDS)
+        if self._process.returncode is None or self._process.returncode < 0:
+            warden.kill_remains(self._process.pid)  # the warden itself was killed, or is stuck
+        code = self._process.wait()
+        self._reader.join(warden.GRACE_SECONDS)
+        self._process = None
+        return code
+
+
+def stop(children: Iterable[Child]) -> None:
+    """End the children, all at once, and wait until nothing of them is left."""
+    running = [child for child in children if child._process is not None]
+    for child in running:
+        child.ask_to_stop()
+    for child in running:
+        child._collect()

@@ -1,0 +1,101 @@
+"""What a supervisor needs of the machine: ports, disk space, and its place in `NSTAR_HOME`."""
+
+import errno
+import fcntl
+import ipaddress
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Literal
+
+from nstar.errors import InputError, UnavailableError
+from nstar.settings import Settings
+
+Role = Literal["serve", "ui"]
+
+_LEAST_FREE_BYTES = 8 * 2**20
+
+
+def local_url(host: str, port: int) -> str:
+    """The URL at which this machine reaches a server that listens on ``host``."""
+    host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+    try:
+        bracketed = ipaddress.ip_address(host).version == 6
+    except ValueError:
+        bracketed = False
+    return f"http://[{host}]:{port}" if bracketed else f"http://{host}:{port}"
+
+
+def require_port(host: str, port: int, *, option: str) -> None:
+    """Raise unless a server could listen there now."""
+    if not 0 < port < 2**16:
+        raise InputError(f"{option} must be from 1 to 65535, not {port}.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            message = f"Port {port} is already in use on {host}. Choose another with {option}."
+            raise UnavailableError(message) from None
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+
+
+def require_disk(settings: Settings) -> None:
+    """Raise unless `NSTAR_HOME` exists or can be made, and has room."""
+    try:
+        settings.home.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(settings.home).free
+    except OSError as error:
+        message = f"NSTAR_HOME ({settings.home}) cannot be used: {error.strerror}."
+        raise UnavailableError(message) from None
+    if free < _LEAST_FREE_BYTES:
+        raise UnavailableError(
+            f"The disk that holds NSTAR_HOME ({settings.home}) is full: {free / 2**20:.1f} MiB are"
+            " free. Finished trials are kept, and the work can go on once there is room."
+        )
+
+
+@contextmanager
+def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
+    """Be the one process in this role, and say where it listens.
+
+    The claim is a lock, which the system drops with its holder, so none is ever stale.
+    """
+    path = settings.home / f"{role}.lock"
+    try:
+        file = path.open("a+")
+    except OSError as error:
+        raise UnavailableError(f"Cannot write to {path}: {error.strerror}.") from None
+    with file:
+        deadline = time.monotonic() + 0.5  # a reader holds the lock for an instant
+        while not _lock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise UnavailableError(
+                    f"nstar is already running on NSTAR_HOME ({settings.home}), at"
+                    f" {claimed_url(settings, role)}. Use it, stop it, or set another NSTAR_HOME."
+                )
+            time.sleep(0.02)
+        file.truncate(0)
+        file.write(f"{url} {os.getpid()}\n")
+        file.flush()
+        yield
+
+
+def claimed_url(settings: Settings, role: Role) -> str | None:
+    """Where the live holder of the role listens, if there is one."""
+    try:
+        with (settings.home / f"{role}.lock").open() as file:
+            return None if _lock(file, fcntl.LOCK_SH) else file.read().partition(" ")[0] or None
+    except OSError:
+        return None
+
+
+def _lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

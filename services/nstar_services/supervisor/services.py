@@ -1,0 +1,219 @@
+"""The commands that run until they are stopped: `nstar serve`, `nstar ui` and `nstar node`."""
+
+import argparse
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from urllib.parse import urlsplit
+
+from nstar.errors import InputError, UnavailableError
+from nstar.settings import Settings
+from nstar_services.guards import guard_mlflow, guard_ray
+from nstar_services.supervisor.children import Announce, Child, module, stop
+from nstar_services.supervisor.claims import (
+    claim,
+    claimed_url,
+    local_url,
+    require_disk,
+    require_port,
+)
+from nstar_services.tracking.location import Location
+
+_LOOPBACK = "127.0.0.1"
+
+
+def live_service(settings: Settings) -> str | None:
+    """The URL of the API of the `nstar serve` that runs on this `NSTAR_HOME`, if one does."""
+    return claimed_url(settings, "serve")
+
+
+def serve(
+    settings: Settings,
+    *,
+    api_command: Sequence[str],
+    host: str,
+    port: int,
+    mlflow_port: int,
+    announce: Announce,
+    mlflow_host: str = _LOOPBACK,
+) -> None:
+    """Run the API, the dispatcher, the exporter and MLflow's UI until SIGINT or SIGTERM.
+
+    MLflow has no login, so it stays on loopback unless ``mlflow_host`` says otherwise.
+    """
+    require_disk(settings)
+    api_url, mlflow_url = local_url(host, port), local_url(mlflow_host, mlflow_port)
+    child = partial(Child, settings=settings, announce=announce)
+    location = Location.of(settings)
+    with ExitStack() as claims:
+        claims.enter_context(claim(settings, "serve", api_url))
+        require_port(host, port, option="--port")
+        children = [
+            child("api", api_command),
+            child("dispatcher", module("nstar_services.dispatcher")),
+        ]
+        on_ready = {api_url: lambda: announce(f"API: {settings.public_url or api_url}")}
+        if location.remote:
+            children.append(child("exporter", module("nstar_services.tracking")))
+        else:
+            if port == mlflow_port:
+                raise InputError(f"--port and --mlflow-port must differ; both are {port}.")
+            claims.enter_context(claim(settings, "ui", mlflow_url))
+            require_port(mlflow_host, mlflow_port, option="--mlflow-port")
+            children += _mlflow_children(settings, mlflow_host, mlflow_port, announce)
+            on_ready[mlflow_url] = lambda: announce(f"MLflow: {location.ui_url(mlflow_url)}")
+        _supervise(settings, children, announce, on_ready)
+
+
+def ui(settings: Settings, *, port: int, announce: Announce, on_ready: Announce) -> None:
+    """Serve MLflow's UI until SIGINT or SIGTERM, or return at once if it is served already.
+
+    Either way, ``on_ready`` is called with its URL.
+    """
+    location = Location.of(settings)
+    if (live := claimed_url(settings, "ui")) or location.remote:
+        if (known := location.ui_url(live)) is None:
+            raise InputError("Set NSTAR_MLFLOW_PUBLIC_URL to the address of this MLflow's UI.")
+        on_ready(known)
+        return
+    require_disk(settings)
+    url = local_url(_LOOPBACK, port)
+    with claim(settings, "ui", url):
+        require_port(_LOOPBACK, port, option="--port")
+        children = _mlflow_children(settings, _LOOPBACK, port, announce)
+        _supervise(
+            settings, children, announce, {url: lambda: on_ready(location.ui_url(url) or url)}
+        )
+
+
+def node(
+    settings: Settings,
+    *,
+    head: bool,
+    dispatcher: bool,
+    ray_args: Sequence[str],
+    announce: Announce,
+) -> None:
+    """Run one node of a Ray cluster until SIGINT or SIGTERM. ``ray_args`` go to `ray start`.
+
+    Beside a head run the dispatcher and the exporter, unless ``dispatcher`` is false.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--node-ip-address")
+    parser.add_argument("--port", type=int, default=6379)
+    parser.add_argument("--address", default=settings.ray_address)
+    given, _ = parser.parse_known_args(ray_args)
+    if not head and given.address is None:
+        raise InputError("A node needs --head, or the head's address in --address or RAY_ADDRESS.")
+    require_disk(settings)
+    guard_ray(settings, embedded=False)
+    guard_mlflow()  # for the jobs that are submitted to this node
+    _require_ray_token()
+
+    # Left to itself, Ray finds its address by aiming a socket at a public name server.
+    ip = given.node_ip_address or _own_address(None if head else given.address)
+    start = ["start", "--block", "--disable-usage-stats", f"--node-ip-address={ip}"]
+    child = partial(Child, announce=announce)
+    if head:
+        require_port(ip, given.port, option="--port")
+        settings = settings.model_copy(update={"ray_address": f"{ip}:{given.port}"})
+        start += ["--head", f"--port={given.port}"]
+        announce(f"Other nodes join with: nstar node --address {settings.ray_address}")
+    else:
+        start += [f"--address={given.address}"]
+    children = [child("ray", module("ray.scripts.scripts", *start, *ray_args), settings)]
+    if head and dispatcher:
+        children += [
+            child("dispatcher", module("nstar_services.dispatcher"), settings),
+            child("exporter", module("nstar_services.tracking"), settings),
+        ]
+    _supervise(settings, children, announce, {})
+
+
+def _require_ray_token() -> None:
+    if os.environ.get("RAY_AUTH_MODE", "token").lower() == "token" and not (
+        os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    ):
+        raise InputError(
+            "A cluster needs one secret on all its nodes. Set RAY_AUTH_TOKEN to it, such as the"
+            " output of `openssl rand -hex 32`."
+        )
+
+
+def _own_address(head: str | None) -> str:
+    """The address on the route to the head; for the head itself, that of this host's name."""
+    try:
+        if head is None:
+            return socket.gethostbyname(socket.gethostname())
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((head.rpartition(":")[0] or head, 1))  # sends nothing
+            return probe.getsockname()[0]
+    except OSError as error:
+        raise InputError(
+            f"Cannot tell this machine's address from {head or socket.gethostname()}"
+            f" ({error.strerror}). Give it with --node-ip-address."
+        ) from None
+
+
+def _mlflow_children(settings: Settings, host: str, port: int, announce: Announce) -> list[Child]:
+    server = module("nstar_services.tracking.server", "--host", host, "--port", str(port))
+    exporter = module("nstar_services.tracking", "--server", local_url(host, port))
+    return [
+        Child("mlflow", server, settings, announce=announce),
+        Child("exporter", exporter, settings, announce=announce),
+    ]
+
+
+def _supervise(
+    settings: Settings,
+    children: Sequence[Child],
+    announce: Announce,
+    on_ready: Mapping[str, Callable[[], None]],
+) -> None:
+    awaited = dict(on_ready)
+    full = False
+    with _stop_signals() as received:
+        try:
+            while not received:
+                for child in children:
+                    child.tend()
+                for url in [url for url in awaited if _listening(url)]:
+                    awaited.pop(url)()
+                try:
+                    require_disk(settings)
+                    full = False
+                except UnavailableError as error:
+                    if not full:
+                        announce(str(error))
+                    full = True
+                time.sleep(0.1)
+        finally:
+            stop(children)
+
+
+def _listening(url: str) -> bool:
+    address = urlsplit(url)
+    try:
+        socket.create_connection((address.hostname, address.port or 80), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Collect the signals that ask for a stop, so that none cuts the clean-up short."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,240 @@
+"""The one module that imports MLflow. It applies the guards first."""
+
+import fcntl
+import logging
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from nstar_services.guards import guard_mlflow
+from nstar_services.tracking.location import Location, sqlite_uri
+
+if TYPE_CHECKING:
+    from mlflow.entities import Experiment
+
+_PROXY = "mlflow-artifacts:/"
+"""Artifacts under this prefix are served by whichever MLflow server runs on the store."""
+_METRICS_PER_CALL = 1000
+_TEXTS_PER_CALL = 50
+
+
+class Point(NamedTuple):
+    key: str
+    step: int
+    value: float
+    timestamp: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredRun:
+    id: str
+    status: str
+    deleted: bool
+    tags: Mapping[str, str]
+    metric_keys: tuple[str, ...]
+    artifact_uri: str
+
+
+def _configure() -> None:
+    guard_mlflow()
+    # A retry of `create_run` whose reply was lost would double the run. The exporter retries
+    # by itself, and looks first.
+    os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+
+
+def _prepare_database(location: Location) -> None:
+    """Create the embedded database, or bring it up to the installed MLflow's schema.
+
+    MLflow's migrations neither exclude one another nor survive a kill on SQLite. So they run
+    under a lock, on a draft that replaces the database in one transaction.
+    """
+    location.folder.mkdir(parents=True, exist_ok=True)
+    stamp, installed = location.folder / "version", version("mlflow")
+    with (location.folder / "schema.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if location.database.exists() and stamp.exists() and stamp.read_text() == installed:
+            return
+        from mlflow.store.db.utils import _upgrade_db, create_sqlalchemy_engine
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        stamp.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(prefix="nstar-mlflow-") as folder:
+            draft = Path(folder, "draft.db")
+            if location.database.exists() and location.database.stat().st_size:
+                _copy_database(location.database, draft)
+                with closing(sqlite3.connect(draft)) as copy:
+                    filled = copy.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
+                if filled:
+                    engine = create_sqlalchemy_engine(sqlite_uri(draft))
+                    _upgrade_db(engine)
+                    engine.dispose()
+            SqlAlchemyStore(sqlite_uri(draft), _PROXY).engine.dispose()
+            _copy_database(draft, location.database)
+        with closing(sqlite3.connect(location.database)) as database:
+            database.execute("PRAGMA journal_mode=WAL")  # the UI reads while the exporter writes
+        stamp.write_text(installed)
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    with closing(sqlite3.connect(source)) as a, closing(sqlite3.connect(target)) as b:
+        a.backup(b)
+
+
+def server_app(location: Location) -> Any:
+    """MLflow's server as an ASGI application: one process, where `mlflow server` is sixteen."""
+    _configure()
+    # MLflow's server reads these as it is imported; `mlflow server` sets them the same way.
+    os.environ.update(
+        _MLFLOW_SERVER_FILE_STORE=location.uri,
+        _MLFLOW_SERVER_REGISTRY_STORE=location.uri,
+        _MLFLOW_SERVER_ARTIFACT_ROOT=_PROXY,
+        _MLFLOW_SERVER_ARTIFACT_DESTINATION=location.artifacts.as_uri(),
+        _MLFLOW_SERVER_SERVE_ARTIFACTS="true",
+        _MLFLOW_SGI_NAME="uvicorn",
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    )
+    if location.public_url:
+        public = urlsplit(location.public_url)
+        hosts = ["localhost", "localhost:*", "127.0.0.1", "127.0.0.1:*", "[[]::1]:*", public.netloc]
+        origin = f"{public.scheme}://{public.netloc}"
+        os.environ.setdefault("MLFLOW_SERVER_ALLOWED_HOSTS", ",".join(hosts))
+        os.environ.setdefault("MLFLOW_SERVER_CORS_ALLOWED_ORIGINS", origin)
+    if location.embedded:
+        _prepare_database(location)
+    from mlflow.server.fastapi_app import app
+
+    return app
+
+
+class Backend:
+    """The few operations that the exporter needs, on a server or straight on a store."""
+
+    def __init__(self, location: Location) -> None:
+        _configure()
+        if location.embedded:
+            _prepare_database(location)
+        from mlflow import MlflowClient
+
+        logging.getLogger("alembic").setLevel(logging.WARNING)
+        self._location = location
+        self._client = MlflowClient(location.uri)
+
+    def ping(self) -> None:
+        """Raise unless the store answers. `/health` would say yes to a host that is refused."""
+        self._client.search_experiments(max_results=1)
+
+    def experiment(self, name: str) -> str:
+        """The id of the experiment of that name, which is created or restored if need be."""
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
+            return self._client.create_experiment(name, self._artifact_location(), kind)
+        if experiment.lifecycle_stage == "deleted":
+            self._restore_empty(experiment)
+        return experiment.experiment_id
+
+    def _artifact_location(self) -> str | None:
+        if self._location.embedded:
+            return f"{_PROXY}nstar"
+        # MLflow's default for a bare database is `mlruns` in the working directory.
+        bare_database = not self._location.remote and "sql" in urlsplit(self._location.uri).scheme
+        return self._location.artifacts.as_uri() if bare_database else None
+
+    def _restore_empty(self, experiment: "Experiment") -> None:
+        """A deleted experiment keeps its name, so it must return; what it held stays deleted."""
+        self._client.restore_experiment(experiment.experiment_id)
+        for run in list(self.runs(experiment.experiment_id)):
+            if not run.deleted:
+                self.delete(run.id)
+
+    def runs(self, experiment: str, tag: tuple[str, str] | None = None) -> Iterator[StoredRun]:
+        """The experiment's runs with that tag, deleted or not. The tag's value holds no quote."""
+        from mlflow.entities import ViewType
+
+        query, token = f"tags.`{tag[0]}` = '{tag[1]}'" if tag else "", None
+        while True:
+            page = self._client.search_runs([experiment], query, ViewType.ALL, page_token=token)
+            yield from map(_stored, page)
+            if not (token := page.token):
+                return
+
+    def create(
+        self, experiment: str, name: str, tags: Mapping[str, str], started: int
+    ) -> StoredRun:
+        return _stored(self._client.create_run(experiment, started, dict(tags), name))
+
+    def log(
+        self,
+        run: str,
+        *,
+        points: Sequence[Point] = (),
+        params: Mapping[str, str] | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        metrics = [Metric(p.key, p.value, p.timestamp, p.step) for p in points]
+        batches: list[tuple[str, list[Any], int]] = [
+            ("params", [Param(*item) for item in (params or {}).items()], _TEXTS_PER_CALL),
+            ("metrics", metrics, _METRICS_PER_CALL),
+            ("tags", [RunTag(*item) for item in (tags or {}).items()], _TEXTS_PER_CALL),
+        ]
+        for kind, items, size in batches:
+            for start in range(0, len(items), size):
+                self._client.log_batch(run, synchronous=True, **{kind: items[start : start + size]})
+
+    def history(self, run: str, key: str) -> list[Point]:
+        metrics = self._client.get_metric_history(run, key)
+        return [Point(key, m.step, m.value, m.timestamp) for m in metrics]
+
+    def upload(self, run: StoredRun, files: Mapping[str, bytes]) -> None:
+        if not self._location.remote and run.artifact_uri.startswith(_PROXY):
+            _write(self._location.artifacts / run.artifact_uri.removeprefix(_PROXY), files)
+            return
+        with tempfile.TemporaryDirectory(prefix="nstar-artifacts-") as folder:
+            _write(Path(folder), files)
+            self._client.log_artifacts(run.id, folder)
+
+    def set_status(self, run: str, status: str, ended: int | None) -> None:
+        if ended is None:
+            self._client.update_run(run, status)
+        else:
+            self._client.set_terminated(run, status, ended)
+
+    def remove_tag(self, run: str, key: str) -> None:
+        self._client.delete_tag(run, key)
+
+    def delete(self, run: str) -> None:
+        self._client.delete_run(run)
+
+    def restore(self, run: str) -> None:
+        self._client.restore_run(run)
+
+
+def _stored(run: Any) -> StoredRun:
+    return StoredRun(
+        id=run.info.run_id,
+        status=run.info.status,
+        deleted=run.info.lifecycle_stage == "deleted",
+        tags=run.data.tags,
+        metric_keys=tuple(run.data.metrics),
+        artifact_uri=run.info.artifact_uri,
+    )
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

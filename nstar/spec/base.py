@@ -80,6 +80,10 @@ class Model(Section):
         """Why this model does not go with the task or the training. Paths start at the arm."""
         yield from ()
 
+    def devices(self, training: Training) -> tuple[Device, ...]:
+        """Where it can be fitted."""
+        return ("cpu", "cuda")
+
     def engine(self, training: Training, device: Device) -> str:
         """The engine that fits it. ``auto`` leaves the choice to a worker on that device."""
         raise NotImplementedError

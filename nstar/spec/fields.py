@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
+    ValidationInfo,
     model_validator,
 )
 from pydantic_core import core_schema
@@ -25,6 +26,11 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _yes_or_no(value: Any) -> Any:
+    words = {"yes": True, "on": True, "no": False, "off": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
 Integer = Annotated[
     int, Field(strict=True, ge=-LARGEST_INTEGER, le=LARGEST_INTEGER), BeforeValidator(_whole)
 ]
@@ -33,13 +39,21 @@ Count = Annotated[int, Field(strict=True, ge=1, le=LARGEST_INTEGER), BeforeValid
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Positive = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0)]
 NonNegative = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0)]
-Flag = Annotated[bool, Field(strict=True)]
+Flag = Annotated[bool, Field(strict=True), BeforeValidator(_yes_or_no)]
 
 
 class Section(BaseModel):
     """A part of a spec. It is frozen, and refuses fields that it does not know."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _remembered(cls, data: Any, info: ValidationInfo) -> Any:
+        # Errors do not say which class refused a field, and a refusal lists the ones it allows.
+        if info.context and "sections" in info.context:
+            info.context["sections"][id(data)] = cls
+        return data
 
     def at(self, d: int) -> Self:
         """This section with every setting that follows d replaced by its value at d."""

@@ -1,0 +1,139 @@
+"""What a service checks and fixes in a valid spec before it queues it: files, and limits."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pydantic import ByteSize
+
+from nstar.errors import Problem, SpecError
+from nstar.settings import Settings
+from nstar.spec.base import Task
+from nstar.spec.fields import Scaled
+from nstar.spec.refusals import abridged, validated
+from nstar.spec.sweep import SampleRange, SweepSpec
+from nstar.trials import Recipe
+
+CELLS_PER_SEARCH = 12
+"""What one search for n* counts as, against the limit on trials."""
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """The spec as it will run, and a sentence for each way in which it was changed."""
+
+    spec: SweepSpec
+    notices: tuple[str, ...]
+
+
+def admit(spec: SweepSpec, settings: Settings) -> Admitted:
+    """Raises :class:`SpecError` for a spec past a limit, or one whose files cannot be used."""
+    if problems := list(_count_problems(spec, settings)):
+        raise SpecError(problems)
+    spec = _pinned(spec, settings)
+    arms, notices = dict(spec.arms), []
+    for label in spec.arms:
+        try:
+            samples, notice = _fitted_samples(spec, label, settings)
+        except SpecError as error:
+            problems += error.problems
+            continue
+        if notice:
+            arms[label] = arms[label].model_copy(update={"samples": samples})
+            notices.append(notice)
+    if problems:
+        raise SpecError(abridged(problems))
+    return Admitted(spec.model_copy(update={"arms": arms}), tuple(notices))
+
+
+def _count_problems(spec: SweepSpec, settings: Settings) -> Iterator[Problem]:
+    if len(spec.arms) > settings.max_arms:
+        message = f"there are {len(spec.arms)}; the limit is {settings.max_arms} (NSTAR_MAX_ARMS)"
+        yield Problem("arms", message)
+    if spec.seeds > settings.max_seeds:
+        yield Problem("seeds", f"must be at most {settings.max_seeds} (NSTAR_MAX_SEEDS)")
+        return
+    trials = 0
+    for label, arm in spec.arms.items():
+        samples = arm.samples or spec.samples
+        cells = CELLS_PER_SEARCH if isinstance(samples, SampleRange) else len(samples)
+        trials += cells * len(spec.dims_of(label)) * len(spec.efforts_of(label)) * spec.seeds
+    if trials > settings.max_trials:
+        yield Problem(
+            "seeds",
+            f"the sweep has about {trials:,} trials; the limit is {settings.max_trials:,} "
+            "(NSTAR_MAX_TRIALS). Use fewer seeds, dims, samples or arms",
+        )
+
+
+def _pinned(spec: SweepSpec, settings: Settings) -> SweepSpec:
+    def pin(task: Task, path: str) -> Task:
+        try:
+            return task.pinned(settings.data_folder)
+        except SpecError as error:
+            raise SpecError(problem.under(path) for problem in error.problems) from None
+
+    arms = {
+        label: arm.model_copy(update={"task": arm.task and pin(arm.task, f"arms.{label}.task")})
+        for label, arm in spec.arms.items()
+    }
+    pinned = spec.model_copy(update={"task": pin(spec.task, "task"), "arms": arms})
+    # A file's shape can rule out a d or a model, so what was learnt from it is checked too.
+    return spec if pinned == spec else validated(SweepSpec, pinned.model_dump(), {})
+
+
+def _fitted_samples(
+    spec: SweepSpec, label: str, settings: Settings
+) -> tuple[SampleRange | tuple[int, ...], str | None]:
+    """The arm's samples, cut to the rows and the memory there are, with a notice if they were."""
+    samples = spec.arms[label].samples or spec.samples
+    path, limit = spec.path_of(label, "samples"), settings.max_trial_memory
+    caps: list[tuple[int, str]] = []
+    least = 0
+    for d in spec.dims_of(label):
+        recipe = spec.recipe(label, d, effort=max(spec.efforts_of(label)))
+        sizes = spec.samples_of(label, d)
+        low, high = (sizes[0], sizes[-1]) if isinstance(sizes, tuple) else (sizes.min, sizes.max)
+        least = max(least, low)
+        rows = recipe.task.most_samples()
+        if rows is not None and rows < high:
+            if rows < low:
+                message = f"the smallest n is {low}, but the data has only {rows} training rows"
+                raise SpecError([Problem(path, message)])
+            caps.append((rows, f"the data has {rows} training rows"))
+            high = max(n for n in sizes if n <= rows) if isinstance(sizes, tuple) else rows
+        if recipe.memory_bytes(high) > limit:
+            if isinstance(sizes, tuple) or recipe.memory_bytes(low) > limit:
+                raise _too_large(label, recipe, high if isinstance(sizes, tuple) else low, limit)
+            most = bisect_right(range(1, high), limit, key=recipe.memory_bytes)
+            caps.append((most, f"a larger n at d={d} needs over {_size(limit)} of memory"))
+    if not caps:
+        return samples, None
+    cap, reason = min(caps)
+    notice = f"Arm {label!r} stops at n={cap}: {reason}."
+    if isinstance(samples, tuple):
+        return tuple(n for n in samples if n <= cap), notice
+    lowered = {"max": _capped(samples.max, cap)}
+    if least > cap:
+        lowered["min"] = _capped(samples.min, cap)
+    return samples.model_copy(update=lowered), notice
+
+
+def _capped(size: int | Scaled, cap: int) -> int | Scaled:
+    if not isinstance(size, Scaled):
+        return min(size, cap)
+    least = size.min and min(size.min, float(cap))
+    return size.model_copy(update={"min": least, "max": float(min(size.max or cap, cap))})
+
+
+def _too_large(label: str, recipe: Recipe, n: int, limit: int) -> SpecError:
+    message = (
+        f"one trial at d={recipe.d}, n={n} needs about {_size(recipe.memory_bytes(n))} of memory; "
+        f"the limit is {_size(limit)} (NSTAR_MAX_TRIAL_MEMORY). "
+        "Use a smaller d, n, model or test_samples"
+    )
+    return SpecError([Problem(f"arms.{label}", message)])
+
+
+def _size(size: float) -> str:
+    return ByteSize(min(size, 1e30)).human_readable(separator=" ")

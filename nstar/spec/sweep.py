@@ -1,0 +1,281 @@
+"""A whole spec: the sweep and its arms."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    SerializeAsAny,
+    Tag,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from nstar.errors import InputError, Problem, SpecError
+from nstar.spec.base import Device, Task, Training
+from nstar.spec.catalog import AnyModel, AnyTask, AnyTraining
+from nstar.spec.fields import (
+    Count,
+    CountOfD,
+    Flag,
+    Index,
+    Integer,
+    NonNegative,
+    Positive,
+    Section,
+    one_or_list,
+)
+from nstar.spec.refusals import abridged, problems_in, validated
+from nstar.trials import Recipe
+
+if TYPE_CHECKING:
+    from nstar.settings import Settings
+
+MOST_CURVES = 1024
+"""Pairs of arm and d in one sweep. Each is resolved and checked at submission."""
+
+
+def _legible(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank")
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError("must be one line, without control characters")
+    return text
+
+
+def _distinct(values: tuple[int, ...]) -> tuple[int, ...]:
+    if repeated := [value for value, count in Counter(values).items() if count > 1]:
+        raise ValueError(f"lists {repeated[0]} more than once")
+    return values
+
+
+Name = Annotated[str, Field(max_length=200), AfterValidator(_legible)]
+Label = Annotated[str, Field(max_length=100), AfterValidator(_legible)]
+Sizes = Annotated[
+    tuple[Count, ...], Field(min_length=1, max_length=10_000), AfterValidator(_distinct)
+]
+
+
+class SampleRange(Section):
+    """Search for n* between two training set sizes."""
+
+    min: CountOfD = 8
+    """An arm that meets the target already here is censored `below`."""
+    max: CountOfD = 20000
+    """An arm that still misses the target here is censored `above`."""
+
+
+Samples = Annotated[
+    Annotated[SampleRange, Tag("<one>")] | Annotated[Sizes, Tag("<list>")],
+    Discriminator(one_or_list),
+]
+
+
+class Resources(Section):
+    """What each worker reserves."""
+
+    gpus: Annotated[
+        Annotated[Literal["auto"], Tag("<word>")]
+        | Annotated[NonNegative, Field(le=1), Tag("<number>")],
+        Discriminator(lambda value: "<word>" if isinstance(value, str) else "<number>"),
+    ] = "auto"
+    """0, a share of one GPU, or 1. `auto` takes a GPU if the cluster has any."""
+
+
+class Arm(Section):
+    """One learner: a model and its training."""
+
+    model: AnyModel
+    """The model, selected by its `kind`."""
+    training: SerializeAsAny[Training] = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    """How it is fitted. The fields depend on the model."""
+    dims: Sizes | None = None
+    """In place of the sweep's."""
+    samples: Samples | None = None
+    """In place of the sweep's."""
+    task: AnyTask | None = None
+    """In place of the sweep's."""
+    resources: Resources | None = None
+    """In place of the sweep's."""
+
+    @field_validator("training", mode="plain", json_schema_input_type=AnyTraining | None)
+    @classmethod
+    def _training_of_the_model(cls, value: Any, info: ValidationInfo) -> Training:
+        # When the model is at fault, the training is judged as whichever kind it is closest to.
+        model = info.data.get("model")
+        errors = []
+        for kind in [model.training_type] if model else get_args(AnyTraining):
+            try:
+                return kind.model_validate({} if value is None else value, context=info.context)
+            except ValidationError as error:
+                errors.append(error)
+        raise min(errors, key=lambda e: sum(d["type"] == "extra_forbidden" for d in e.errors()))
+
+
+class SweepSpec(Section):
+    """One sweep: which arms to train, on what task, at which d."""
+
+    name: Name
+    """Any text. Sweeps of one name share an MLflow experiment."""
+    task: AnyTask
+    """The input law and the target, selected by its `kind`."""
+    dims: Sizes | None = None
+    """Values of the input dimension d. Required unless every arm has its own."""
+    samples: Samples = SampleRange()
+    """`{min, max}` to search for n*, or a list of the exact n to run."""
+    target_error: Positive = 0.1
+    """The test error that defines n*, relative to the target's variance."""
+    statistic: Literal["median", "mean"] = "median"
+    """How the seeds of a cell combine."""
+    seeds: Count = 12
+    """Trials in each cell."""
+    root_seed: Index = 0
+    """The root of all randomness. Different roots share no trial."""
+    test_samples: Count | None = None
+    """Fresh points behind each test error. Unset: 4096, or fewer where the task says so."""
+    arms: Annotated[dict[Label, Arm], Field(min_length=1)]
+    """The learners to compare, by label."""
+    resources: Resources = Resources()
+    """What each worker reserves."""
+    effort_check: Flag = False
+    """Repeat the search with steps and restarts doubled, to see whether training limits n*."""
+    priority: Integer = 0
+    """Higher runs first."""
+
+    @classmethod
+    def parse(cls, source: bytes | str, *, settings: "Settings | None" = None) -> Self:
+        """Read YAML or JSON. Raises :class:`nstar.SpecError`, naming every faulty field."""
+        from nstar.settings import load_settings
+        from nstar.spec.reading import read_document
+
+        data = read_document(source, settings or load_settings())
+        if not isinstance(data, dict):
+            found = "this one is empty" if data is None else "this is not a mapping"
+            raise SpecError([Problem("", f"a spec sets name, task, dims and arms; {found}")])
+        data.pop("$schema", None)  # a hint for editors
+        return validated(cls, data, {})
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, settings: "Settings | None" = None) -> Self:
+        """Read a YAML or JSON file."""
+        from nstar.settings import load_settings
+
+        settings = settings or load_settings()
+        return cls.parse(read_spec_file(path, settings), settings=settings)
+
+    def to_yaml(self) -> str:
+        """The spec with every default filled in. :meth:`parse` reads it back unchanged."""
+        from nstar.spec.writing import dump_document
+
+        return dump_document(self.model_dump(mode="json", exclude_none=True))
+
+    def dims_of(self, arm: str) -> tuple[int, ...]:
+        """The arm's values of d, ascending."""
+        return tuple(sorted(self.arms[arm].dims or self.dims or ()))
+
+    def task_of(self, arm: str) -> Task:
+        return self.arms[arm].task or self.task
+
+    def samples_of(self, arm: str, d: int) -> SampleRange | tuple[int, ...]:
+        """The range to search at d, or the sizes to run, ascending."""
+        samples = self.arms[arm].samples or self.samples
+        return samples.at(d) if isinstance(samples, SampleRange) else tuple(sorted(samples))
+
+    def resources_of(self, arm: str) -> Resources:
+        """What the arm's workers reserve, given the devices that its model can use."""
+        own = self.arms[arm]
+        resources, devices = own.resources or self.resources, own.model.devices(own.training)
+        if "cuda" not in devices:
+            return Resources(gpus=0)
+        return Resources(gpus=1) if "cpu" not in devices and resources.gpus == "auto" else resources
+
+    def efforts_of(self, arm: str) -> tuple[int, ...]:
+        """1, and 2 if the arm takes part in the effort check."""
+        return (1, 2) if self.effort_check and self.arms[arm].training.gradient_trained else (1,)
+
+    def recipe(self, arm: str, d: int, *, effort: int = 1, device: Device = "cpu") -> Recipe:
+        """The arm resolved at d."""
+        task, model = self.task_of(arm).at(d), self.arms[arm].model.at(d)
+        training = self.arms[arm].training.at(d)
+        if effort == 2:
+            training = training.doubled() or training
+        return Recipe(
+            task=task,
+            model=model,
+            training=training,
+            d=d,
+            root_seed=self.root_seed,
+            test_samples=self.test_samples or task.default_test_samples(),
+            device=device,
+            engine=model.engine(training, device),
+        )
+
+    def path_of(self, arm: str, field: str) -> str:
+        """Where the arm gets a field from: itself, or the sweep."""
+        return field if getattr(self.arms[arm], field) is None else f"arms.{arm}.{field}"
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if (curves := sum(len(self.dims_of(arm)) for arm in self.arms)) > MOST_CURVES:
+            message = f"the arms have {curves:,} values of d in all; the limit is {MOST_CURVES:,}"
+            raise SpecError([Problem("dims", message)])
+        if problems := abridged(p for arm in self.arms for p in self._arm_problems(arm)):
+            raise SpecError(problems)
+        return self
+
+    def _arm_problems(self, label: str) -> Iterator[Problem]:
+        arm = self.arms[label]
+        if not (dims := arm.dims or self.dims):
+            yield Problem("dims", f"is required, since arm {label!r} has no dims of its own")
+            return
+        if self.resources_of(label).gpus == 0 and "cpu" not in arm.model.devices(arm.training):
+            message = f"arm {label!r} runs on a GPU only, so this cannot be 0"
+            yield Problem("gpus", message).under(self.path_of(label, "resources"))
+        for index, d in enumerate(dims):
+            blame = f"{self.path_of(label, 'dims')}[{index}]"
+            for problem in self._problems_at(label, d):
+                message = problem.message if arm.dims else f"for arm {label!r}, {problem.message}"
+                yield problem if problem.path else Problem(blame, message)
+
+    def _problems_at(self, label: str, d: int) -> Iterator[Problem]:
+        """An empty path blames d itself."""
+        arm, path = self.arms[label], f"arms.{label}"
+        found: list[Problem] = []
+
+        def resolved(section: Any, where: str) -> Any:
+            try:
+                return section.at(d) if isinstance(section, Section) else section
+            except ValidationError as error:
+                for fault in problems_in(error):
+                    found.append(Problem(fault.path, f"at d={d}, {fault.message}").under(where))
+
+        task = resolved(self.task_of(label), self.path_of(label, "task"))
+        model = resolved(arm.model, f"{path}.model")
+        training = resolved(arm.training, f"{path}.training")
+        samples = resolved(arm.samples or self.samples, self.path_of(label, "samples"))
+        if isinstance(samples, SampleRange) and samples.min > samples.max:
+            message = f"min ({samples.min}) is above max ({samples.max})"
+            found.append(Problem(self.path_of(label, "samples"), message))
+        for section, where in ((task, self.path_of(label, "task")), (model, f"{path}.model")):
+            if section is not None:
+                found += (p.under(where) if p.path else p for p in section.problems(d))
+        yield from found or (
+            p.under(path) if p.path else p for p in model.arm_problems(d, task, training)
+        )
+
+
+def read_spec_file(path: str | PathLike[str], settings: "Settings") -> bytes:
+    """The file's bytes, or just enough of them to see that it is too large."""
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(settings.max_spec_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the spec {path}: {error.strerror}") from None

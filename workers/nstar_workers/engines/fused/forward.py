@@ -1,0 +1,142 @@
+"""Generates the forward pass of one stage over a block of samples."""
+
+from collections.abc import Callable
+
+from nstar_workers.engines.fused.block import Block, Filter, Held, Place, Row, rectified
+from nstar_workers.engines.fused.ir import Int, Pointer, Sums, Vector
+from nstar_workers.engines.fused.plan import TUNE, Stage, even_tile
+
+CHUNK = 32
+"""A long fan-in is cut into chunks, whose weights stay in the cache while the samples pass."""
+LONGEST_WHOLE = 128
+LONGEST_UNROLLED = 8
+
+
+def forward(block: Block, index: int, *, keep_first: bool) -> None:
+    stage = block.plan.stages[index]
+    with block.code.loop(stage.layer.filters) as position:
+        if index == 1 and block.plan.joined:
+            _joined(block, position, keep_first)
+        elif stage.layer.fan_in <= LONGEST_WHOLE:
+            _whole(block, index, position)
+        else:
+            _chunked(block, index, position)
+
+
+def _tile(block: Block, stage: Stage) -> tuple[int, int]:
+    """Rows and channels whose sums are in the registers together."""
+    rows = block.row_tile(stage, 4 if block.registers == 32 else 2)
+    return rows, even_tile(stage.layer.channels, (block.registers - 4) // rows - 1)
+
+
+def _biases(start: Pointer | None, channels: int) -> list[Place]:
+    return [] if start is None else [(start, c) for c in range(channels)]
+
+
+def _start(block: Block, held: Held, biases: list[Place], rows: int, channels: int) -> Sums:
+    values = [held[place] for place in biases] or [block.code.constant(0.0)] * channels
+    return {(r, c): values[c] for r in range(rows) for c in range(channels)}
+
+
+def _add_products(
+    sums: Sums, inputs: list[Vector], weight: Callable[[int], Vector], channels: int
+) -> None:
+    for c in range(channels):
+        w = weight(c)
+        for r, value in enumerate(inputs):
+            sums[r, c] = sums[r, c].plus(w, value)
+
+
+def _contract(
+    block: Block, index: int, sums: Sums, windows: list[Pointer], weights: Pointer, length: int
+) -> None:
+    """Add ``length`` terms to each sum, in a loop."""
+    fan_in = block.plan.stages[index].layer.fan_in
+    with block.code.loop(length, sums) as k:
+        inputs = [block.as_input(index, window[k]) for window in windows]
+        column = weights + k
+        _add_products(sums, inputs, lambda c: column[c * fan_in], len(sums) // len(windows))
+
+
+def _finish(stage: Stage, sums: Sums, rows: list[Row], channel: Int) -> None:
+    places = [row.kept(stage) + channel for row in rows]
+    for (r, c), total in sums.items():
+        kept = places[r][c] = rectified(stage, total)
+        if stage.outputs != stage.kept:
+            places[r][c + stage.outputs - stage.kept] = kept * kept
+
+
+def _from_channel(own: Filter, channel: Int, fan_in: int) -> Filter:
+    return Filter(own.weights + channel * fan_in, own.biases and own.biases + channel)
+
+
+def _whole(block: Block, index: int, position: Int) -> None:
+    stage = block.plan.stages[index]
+    fan_in, (height, width) = stage.layer.fan_in, _tile(block, stage)
+    own = block.filter(block.params, stage, position)
+    for channel, channels in block.code.tiles(stage.layer.channels, width):
+        part = _from_channel(own, channel, fan_in)
+        biases = _biases(part.biases, channels)
+        unrolled = fan_in <= LONGEST_UNROLLED
+        weights = [(part.weights, i) for i in range(channels * fan_in)] if unrolled else []
+        held = Held(weights, block.registers - height * (channels + 1) - 3)
+        with block.rows(stage, position, height) as rows:
+            sums = _start(block, held, biases, height, channels)
+            windows = [block.window(index, row) for row in rows]
+            if unrolled:
+                for k in range(fan_in):
+                    inputs = [block.as_input(index, window[k]) for window in windows]
+                    column = [held[weights[c * fan_in + k]] for c in range(channels)]
+                    _add_products(sums, inputs, column.__getitem__, channels)
+            else:
+                _contract(block, index, sums, windows, part.weights, fan_in)
+            _finish(stage, sums, rows, channel)
+
+
+def _chunked(block: Block, index: int, position: Int) -> None:
+    code, stage = block.code, block.plan.stages[index]
+    layer, (height, width) = stage.layer, _tile(block, stage)
+    own = block.filter(block.params, stage, position)
+    with block.rows(stage, position) as (row,), code.loop(layer.channels) as channel:
+        row.kept(stage)[channel] = 0.0 if own.biases is None else own.biases[channel]
+    for start, length in code.tiles(layer.fan_in, CHUNK):
+        for channel, channels in code.tiles(layer.channels, width):
+            weights = own.weights + channel * layer.fan_in + start
+            with block.rows(stage, position, height) as rows:
+                places = [row.kept(stage) + channel for row in rows]
+                sums: Sums = {(r, c): places[r][c] for r in range(height) for c in range(channels)}
+                windows = [block.window(index, row) + start for row in rows]
+                _contract(block, index, sums, windows, weights, length)
+                for (r, c), total in sums.items():
+                    places[r][c] = total
+    with block.rows(stage, position) as rows, code.loop(layer.channels) as channel:
+        _finish(stage, {(0, 0): rows[0].kept(stage)[channel]}, rows, channel)
+
+
+def _joined(block: Block, position: Int, keep_first: bool) -> None:
+    """The first two layers at once: each unit of the first goes straight into the second's sums."""
+    first, stage = block.plan.stages[:2]
+    fan_in, channels = stage.layer.fan_in, stage.layer.channels
+    per_row = channels + first.layer.fan_in + 1
+    height = block.row_tile(stage, min(TUNE.get("height", 2), (block.registers - 6) // per_row))
+    own = block.filter(block.params, stage, position)
+    filters = block.first_filters(block.params, position)
+    units = [block.first_places(filters, k) for k in range(fan_in)]
+    weights = [(own.weights, i) for i in range(channels * fan_in)]
+    room = block.registers - height * per_row - first.layer.fan_in - TUNE.get("fspare", 5)
+    held = Held([*(place for unit in units for place in unit), *weights], room)
+    with block.rows(stage, position, height) as rows:
+        sums = _start(block, held, _biases(own.biases, channels), height, channels)
+        for k, unit in enumerate(units):
+            if k % first.layer.channels == 0:
+                windows = [block.first_inputs(row, k) for row in rows]
+            parameters = [held[place] for place in unit]
+            inputs = []
+            for row, window in zip(rows, windows, strict=True):
+                kept = block.first_unit(parameters, window)
+                if keep_first:
+                    block.window(1, row, kept=True)[k] = kept
+                inputs.append(block.as_input(1, kept))
+            column = [held[weights[c * fan_in + k]] for c in range(channels)]
+            _add_products(sums, inputs, column.__getitem__, channels)
+        _finish(stage, sums, rows, 0)

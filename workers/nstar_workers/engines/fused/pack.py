@@ -1,0 +1,122 @@
+"""One vector's worth of nets in training."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar.architecture import Architecture
+from nstar.spec.training import GradientTraining
+from nstar_workers.engines import steps
+from nstar_workers.engines.fused.compiler import Compiled
+from nstar_workers.engines.fused.descent import Arguments
+from nstar_workers.engines.fused.lanes import aligned, interleaved, on_lanes
+from nstar_workers.engines.fused.plan import Plan
+from nstar_workers.engines.interface import Indices, Population
+from nstar_workers.tasks.source import Floats, Samples
+
+MULTIPLY_ADDS_PER_CALL = 10**8
+"""About a tenth of a second. Python can only be interrupted between compiled calls."""
+_STATE = ("params", "first_moment", "second_moment")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """What all packs of one call have in common."""
+
+    architecture: Architecture
+    training: GradientTraining
+    plan: Plan
+    root_seed: int
+    descent: Compiled
+    tables: dict[str, NDArray[np.generic]]
+
+
+def tables(
+    architecture: Architecture, training: GradientTraining, plan: Plan
+) -> dict[str, NDArray[np.generic]]:
+    """The arrays of :class:`Arguments` that do not depend on the nets or their data."""
+    schedule = np.stack([steps.rate_factors(training), np.ones(training.steps)], axis=1)
+    if training.optimizer == "adam":
+        taken = np.arange(1, training.steps + 1)
+        schedule[:, 0] /= -np.expm1(taken * np.log(steps.ADAM_BETAS[0]))
+        schedule[:, 1] /= np.sqrt(-np.expm1(taken * np.log(steps.ADAM_BETAS[1])))
+    starts = [part.start for parts in architecture.slices for part in parts]
+    starts += [architecture.readout.start, architecture.parameter_count]
+    alphas = [alpha for layer in architecture.layers for alpha in (1, layer.bias_weight)]
+    clip_norm = training.clip_norm or np.inf
+    return {
+        "schedule": schedule.astype(np.float32),
+        "starts": np.array(starts, dtype=np.int32),
+        "alphas": _floats(*alphas, 1),
+        "settings": _floats(
+            training.penalty, clip_norm, training.weight_decay, training.momentum, plan.first_scale
+        ),
+    }
+
+
+def _floats(*values: float) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.array(values, dtype=np.float32)
+
+
+class Pack:
+    """The nets ``seating.ravel()`` of a population, one on each lane."""
+
+    def __init__(
+        self,
+        course: Course,
+        gradient: Compiled,
+        population: Population,
+        seating: Indices,
+        data: Sequence[Samples],
+    ) -> None:
+        self.nets = seating.ravel()
+        self._course, self._gradient = course, gradient
+        training, plan, lanes = course.training, course.plan, seating.size
+        n = int(population.n[self.nets[0]])
+        order = steps.batch_order(course.root_seed, n, training.batch_size, training.steps)
+        batch = order.shape[1]
+        loss_bound = training.loss_bound or np.inf
+        self._readings = aligned(5, lanes)
+        self._readings[4] = 1
+        self._state = {name: on_lanes(getattr(population, name)[self.nets]) for name in _STATE}
+        self._arrays: dict[str, NDArray[np.generic]] = {
+            **course.tables,
+            **self._state,
+            "grads": aligned(course.architecture.parameter_count, lanes),
+            "lr": on_lanes(population.lr[self.nets, None]),
+            "records": aligned(plan.block * plan.record, lanes),
+            "x": interleaved([data[i].x[:n] for i in population.dataset[seating[0]]]),
+            "y": on_lanes(np.stack([data[i].y[:n] for i in population.dataset[self.nets]])),
+            "order": order,
+            "bounds": _floats(training.output_bound or np.inf, loss_bound * loss_bound, 1 / batch),
+            "readings": self._readings,
+        }
+        self._arguments = Arguments(
+            gradient=gradient.address,
+            batch=batch,
+            order_stride=order.strides[0] // order.itemsize,
+            terms=len(course.tables["alphas"]),
+            adam=training.optimizer == "adam",
+            penalised=training.penalty > 0,
+            clipped=training.clip_norm is not None,
+            **{name: array.ctypes.data for name, array in self._arrays.items()},
+        )
+        step_work = 3 * batch * course.architecture.multiply_adds
+        self._steps_per_call = max(1, MULTIPLY_ADDS_PER_CALL // step_work)
+
+    def advance(self, start: int, stop: int) -> tuple[Floats, Floats]:
+        """Take these steps. Returns each lane's mean loss over them, and its P-norm after them."""
+        self._readings[1:3] = 0
+        for first in range(start, stop, self._steps_per_call):
+            count = min(self._steps_per_call, stop - first)
+            self._course.descent(ctypes.addressof(self._arguments), first, count)
+        return self._readings[1] / np.float32(stop - start), self._readings[3].copy()
+
+    def save(self, population: Population, lanes: NDArray[np.bool_]) -> None:
+        """Copy the nets on these lanes back to their rows."""
+        for name, vectors in self._state.items():
+            getattr(population, name)[self.nets[lanes]] = vectors.T[lanes]

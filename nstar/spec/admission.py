@@ -32,6 +32,10 @@ def admit(spec: SweepSpec, settings: Settings) -> Admitted:
         raise SpecError(problems)
     spec = _pinned(spec, settings)
     arms, notices = dict(spec.arms), []
+    for task in {spec.task_of(label): None for label in spec.arms}:
+        notices += task.notices(settings.data_folder)
+        if (held_out := task.most_test_samples()) and (spec.test_samples or 0) > held_out:
+            problems.append(Problem("test_samples", f"the task holds out only {held_out} rows"))
     for label in spec.arms:
         try:
             samples, notice = _fitted_samples(spec, label, settings)

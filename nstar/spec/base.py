@@ -39,6 +39,22 @@ class Task(Section):
         """The name of what ``test_error`` measures."""
         return "relative_mse"
 
+    def notices(self, data_folder: Path) -> tuple[str, ...]:
+        """Sentences on how the task's files were read, shown once at submission."""
+        return ()
+
+    def outputs(self) -> int:
+        """Columns of the labels: more than one for more than two classes."""
+        return 1
+
+    def has_validation(self) -> bool:
+        """Whether there are held-out samples, apart from the test set, for an oracle."""
+        return True
+
+    def most_test_samples(self) -> int | None:
+        """The largest test set on offer, if there is one."""
+        return None
+
     def default_test_samples(self) -> int:
         return 4096
 
@@ -103,6 +119,10 @@ class Model(Section):
     def disclosures(self) -> tuple[str, ...]:
         """Sentences that must stand beside any result of this model, such as a prior."""
         return ()
+
+    def expected_samples(self, d: int, task: Task, target_error: float) -> float | None:
+        """A rough n* for plans, before any trial has run. It never steers the search."""
+        return None
 
     def theory_exponent(self, task: Task) -> float | None:
         """The slope of log n* against log d that theory predicts on the task, if any."""

@@ -5,10 +5,12 @@ from typing import Annotated
 from pydantic import Field
 
 from nstar.spec.base import Training
+from nstar.spec.linear import Linear
 from nstar.spec.networks import Cnn, Fcn, Lcn
-from nstar.spec.tasks import Separation
+from nstar.spec.table import TableTask
+from nstar.spec.tasks import Separation, Sparse
 from nstar.spec.training import GradientTraining
 
-AnyTask = Annotated[Separation, Field(discriminator="kind")]
-AnyModel = Annotated[Cnn | Lcn | Fcn, Field(discriminator="kind")]
+AnyTask = Annotated[Separation | Sparse | TableTask, Field(discriminator="kind")]
+AnyModel = Annotated[Cnn | Lcn | Fcn | Linear, Field(discriminator="kind")]
 AnyTraining = GradientTraining | Training

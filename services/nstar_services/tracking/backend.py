@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,7 @@ from nstar_services.guards import guard_mlflow
 from nstar_services.tracking.location import Location, sqlite_uri
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
     from mlflow.entities import Experiment
 
 _PROXY = "mlflow-artifacts:/"
@@ -39,6 +41,7 @@ class StoredRun:
     deleted: bool
     tags: Mapping[str, str]
     metric_keys: tuple[str, ...]
+    param_keys: tuple[str, ...]
     artifact_uri: str
 
 
@@ -129,7 +132,12 @@ class Backend:
 
         logging.getLogger("alembic").setLevel(logging.WARNING)
         self._location = location
-        self._client = MlflowClient(location.uri)
+        self._connect = partial(MlflowClient, location.uri)
+
+    @cached_property
+    def _client(self) -> "MlflowClient":
+        # A database that is down raises here, and is tried again on the next call.
+        return self._connect()
 
     def ping(self) -> None:
         """Raise unless the store answers. `/health` would say yes to a host that is refused."""
@@ -230,6 +238,7 @@ def _stored(run: Any) -> StoredRun:
         deleted=run.info.lifecycle_stage == "deleted",
         tags=run.data.tags,
         metric_keys=tuple(run.data.metrics),
+        param_keys=tuple(run.data.params),
         artifact_uri=run.info.artifact_uri,
     )
 

@@ -88,7 +88,10 @@ def _write(backend: Backend, experiment: str, run: Run, found: Mapping[Place, St
     if not current:
         if run.ended is not None:
             backend.log(stored.id, tags={_CONCLUDED: "true"})
-        backend.log(stored.id, points=run.curves + run.scalars, params=run.params, tags=run.tags)
+        # MLflow refuses to change a parameter, and another release might spell one differently.
+        params = {key: text for key, text in run.params.items() if key not in stored.param_keys}
+        tags = {key: text for key, text in run.tags.items() if stored.tags.get(key) != text}
+        backend.log(stored.id, points=run.curves + run.scalars, params=params, tags=tags)
         for key in stored.tags:
             if key.startswith("nstar.") and key not in {*run.tags, _DIGEST, _CONCLUDED}:
                 backend.remove_tag(stored.id, key)

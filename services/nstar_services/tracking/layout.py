@@ -1,0 +1,255 @@
+"""The runs that show one sweep: the sweep, its arms, and each arm at each d.
+
+MLflow cannot take a metric back, so only final values are laid out. While a sweep runs, those are
+the cells whose seeds have all finished; n* and the exponents wait for its end.
+"""
+
+import csv
+import io
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+
+from nstar.report import Study
+from nstar.results import ArmResults, Curve, Estimate, Results, Threshold
+from nstar.spec.sweep import SweepSpec
+from nstar.status import Status
+from nstar.trials import Cell, Trace
+from nstar_services.tracking import names
+from nstar_services.tracking.backend import Point
+from nstar_services.tracking.mirror import ARM_TAG, D_TAG, SWEEP_TAG, Run
+
+_RUN_STATUS = {
+    "queued": "SCHEDULED",
+    "paused": "SCHEDULED",
+    "running": "RUNNING",
+    "succeeded": "FINISHED",
+    "partial": "FAILED",
+    "failed": "FAILED",
+    "cancelled": "KILLED",
+}
+_NOTE = "mlflow.note.content"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """What the database holds of a sweep."""
+
+    status: Status
+    spec: SweepSpec
+    results: Results | None = None
+    """None until a trial has finished."""
+    study: Study | None = None
+    """None until the sweep has ended."""
+    traces: Mapping[Cell, Mapping[int, Trace]] = field(default_factory=dict)
+    """By seed, for the cell nearest n* of each arm and d."""
+
+
+def sweep_run(snapshot: Snapshot) -> Run:
+    return _Layout(snapshot).sweep()
+
+
+class _Layout:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._status, self._spec = snapshot, snapshot.status, snapshot.spec
+        # Times come from the database, so that logging a point again changes nothing.
+        self._started = _milliseconds(self._status.created_at)
+        self._ended = None
+        self._failed: set[tuple[str, int]] = set()
+        if (study := snapshot.study) is not None:
+            self._ended = _milliseconds(self._status.ended_at or self._status.created_at)
+            failed = study.table[study.table["state"] == "failed"]
+            self._failed = set(zip(failed["arm"], map(int, failed["d"]), strict=True))
+
+    def sweep(self) -> Run:
+        study, results = self._snapshot.study, self._snapshot.results
+        arms = {}
+        if results is not None:
+            arms = {label: results.arms.get(label, ArmResults()) for label in self._spec.arms}
+        tags = {"nstar.state": self._status.state}
+        scalars: list[Point] = []
+        if study is not None:
+            for label, arm in arms.items():
+                if arm.exponent is not None:
+                    scalars += self._scalar(f"exponent/{names.key(label)}", arm.exponent.value)
+            codes = {warning.code for arm in arms.values() for warning in arm.warnings}
+            notes = [f"{label}: {line}" for label, arm in arms.items() for line in _caveats(arm)]
+            faults = [f"Fault: {fault.message}" for fault in self._status.faults]
+            tags |= {
+                "nstar.metric": study.results.metric,
+                "nstar.warnings": ", ".join(sorted(codes)),
+                _NOTE: _note([*faults, *self._status.notices, *notes]),
+            }
+        return self._run(
+            self._spec.name,
+            failed=True,
+            tags=tags,
+            params=_params(self._spec, without={"name", "arms", "priority"}),
+            scalars=tuple(scalars),
+            files=study and partial(_sweep_files, study),
+            children=tuple(self._arm(label, arm) for label, arm in arms.items()),
+        )
+
+    def _arm(self, label: str, arm: ArmResults) -> Run:
+        failed_dims = {d for failed, d in self._failed if failed == label}
+        tags = {ARM_TAG: label, "nstar.priors": " ".join(arm.priors)}
+        curves: list[Point] = []
+        scalars: list[Point] = []
+        if self._ended is not None:
+            for key, estimate in (("exponent", arm.exponent), ("norm_exponent", arm.norm_exponent)):
+                scalars += self._estimate(key, estimate)
+            scalars += self._scalar("theory_exponent", arm.theory_exponent)
+            for at in (at for at in arm.thresholds if at.censored is None):  # a bound is no value
+                values = {"n_star": at.n, "n_star_low": at.low, "n_star_high": at.high}
+                curves += self._points(at.d, values | {"param_norm_at_n_star": at.param_norm})
+            for at in (at for at in arm.doubled_effort if at.censored is None):
+                curves += self._points(at.d, {"n_star_doubled_effort": at.n})
+            tags |= {f"nstar.warning.{w.code}": w.message for w in arm.warnings} | {
+                "nstar.law": arm.law,
+                "nstar.warnings": ", ".join(warning.code for warning in arm.warnings),
+                _NOTE: _note(_caveats(arm)),
+            }
+        by_d = {curve.d: curve for curve in arm.curves}
+        thresholds = {at.d: at for at in arm.thresholds}
+        return self._run(
+            label,
+            failed=bool(failed_dims) or not arm.curves,
+            tags=tags,
+            params=_params(self._spec.arms[label]),
+            curves=tuple(curves),
+            scalars=tuple(scalars),
+            children=tuple(
+                self._arm_at(label, d, by_d.get(d), thresholds.get(d))
+                for d in sorted(by_d.keys() | failed_dims)
+            ),
+        )
+
+    def _arm_at(self, label: str, d: int, curve: Curve | None, at: Threshold | None) -> Run:
+        tags = {ARM_TAG: label, D_TAG: str(d)}
+        curves = list(self._curve(curve)) if curve else []
+        if self._ended is not None and at is not None and at.censored:
+            tags["nstar.censored"] = f"n* is {at.censored} {at.n:g}"
+        files = None
+        for cell, traces in self._snapshot.traces.items():
+            if (cell.arm, cell.d) == (label, d) and traces:
+                tags["nstar.trace_n"] = str(cell.n)
+                curves += self._median_trace(traces)
+                files = partial(_trace_file, cell.n, traces)
+        arm = self._spec.arms[label]
+        return self._run(
+            f"{label} d={d}",
+            failed=(label, d) in self._failed,
+            tags=tags,
+            params={"d": str(d)}
+            | _params({"model": arm.model.at(d), "training": arm.training.at(d)}),
+            curves=tuple(curves),
+            files=files,
+        )
+
+    def _run(self, name: str, *, failed: bool, tags: Mapping[str, str], **content: Any) -> Run:
+        """``failed`` says whether this run has a share in the sweep's failure, if it failed."""
+        status = _RUN_STATUS[self._status.state]
+        return Run(
+            name=names.name(name),
+            status="FINISHED" if self._status.state == "partial" and not failed else status,
+            started=self._started,
+            ended=self._ended,
+            tags={SWEEP_TAG: self._status.id} | {k: names.value(v) for k, v in tags.items() if v},
+            **content,
+        )
+
+    def _curve(self, curve: Curve) -> Iterator[Point]:
+        columns = {names.key(name): values for name, values in curve.extras.items()} | {
+            "test_error": curve.test_error,
+            "test_error_q25": curve.test_error_q25,
+            "test_error_q75": curve.test_error_q75,
+            "train_error": curve.train_error,
+            "param_norm": curve.param_norm,
+        }
+        for i, n in enumerate(curve.n):
+            if self._ended is not None or curve.seeds[i] == self._spec.seeds:
+                values = {key: column[i] for key, column in columns.items()}
+                yield from self._points(n, values | {"diverged_seeds": curve.diverged[i] or None})
+
+    def _median_trace(self, traces: Mapping[int, Trace]) -> Iterator[Point]:
+        by_step = defaultdict(list)
+        for trace in traces.values():
+            for step, loss, norm in zip(trace.steps, trace.loss, trace.norm, strict=True):
+                by_step[step].append((loss, norm))
+        for step, pairs in sorted(by_step.items()):
+            loss, norm = map(statistics.median, zip(*pairs, strict=True))
+            yield from self._points(step, {"trace/loss": loss, "trace/norm": norm})
+
+    def _points(self, step: int, values: Mapping[str, float | None]) -> list[Point]:
+        return [
+            Point(key, step, float(value), self._started)
+            for key, value in values.items()
+            if value is not None and math.isfinite(value)
+        ]
+
+    def _scalar(self, key: str, value: float | None) -> list[Point]:
+        # Stamped with the end, so that the value after a retry outranks the one before it.
+        return [] if value is None or self._ended is None else [Point(key, 0, value, self._ended)]
+
+    def _estimate(self, key: str, estimate: Estimate | None) -> list[Point]:
+        if estimate is None:
+            return []
+        parts = {key: estimate.value, f"{key}_low": estimate.low, f"{key}_high": estimate.high}
+        return [point for name, value in parts.items() for point in self._scalar(name, value)]
+
+
+def _milliseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)
+
+
+def _caveats(arm: ArmResults) -> list[str]:
+    priors = [f"Prior: {prior}" for prior in arm.priors]
+    return priors + [f"Warning ({warning.code}): {warning.message}" for warning in arm.warnings]
+
+
+def _note(lines: list[str]) -> str:
+    """Paragraphs of Markdown, in which the users' labels stay text."""
+    escapes = {ord(mark): f"&#{ord(mark)};" for mark in "\\`*[]<>&#|~"} | {ord("\n"): " "}
+    return "\n\n".join(line.translate(escapes) for line in lines)
+
+
+def _params(
+    sections: BaseModel | Mapping[str, BaseModel], *, without: set[str] | None = None
+) -> dict[str, str]:
+    if isinstance(sections, BaseModel):
+        return dict(_flat("", sections.model_dump(mode="json", exclude=without)))
+    return dict(_flat("", {name: part.model_dump(mode="json") for name, part in sections.items()}))
+
+
+def _flat(prefix: str, content: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in content.items():
+        if isinstance(value, dict):
+            yield from _flat(f"{prefix}{name}.", value)
+        elif value is not None:
+            text = value if isinstance(value, str) else json.dumps(value)
+            yield names.key(prefix + name), names.value(text)
+
+
+def _sweep_files(study: Study) -> Mapping[str, bytes]:
+    from nstar.report.files import files
+
+    return files(study)
+
+
+def _trace_file(n: int, traces: Mapping[int, Trace]) -> dict[str, bytes]:
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
+    table.writerow(["n", "seed", "step", "loss", "norm"])
+    for seed, trace in sorted(traces.items()):
+        table.writerows(
+            (n, seed, *row) for row in zip(trace.steps, trace.loss, trace.norm, strict=True)
+        )
+    return {"trace.csv": text.getvalue().encode()}

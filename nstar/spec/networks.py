@@ -97,6 +97,13 @@ class Network(Model):
         if training.engine not in fits:
             message = f"{training.engine} cannot train this model; use one of {', '.join(fits)}"
             yield Problem("training.engine", message)
+        if task.outputs() > 1:
+            message = f"{self.kind} has one output, but the task has {task.outputs()} classes"
+            yield Problem("model.kind", f"{message}; use linear, a kernel or a plug-in")
+        if training.halving is not None and training.restarts == 1:
+            yield Problem(
+                "training.halving", f"there is only one restart at d={d}, so none to drop"
+            )
 
     def devices(self, training: Training) -> tuple[Device, ...]:
         assert isinstance(training, GradientTraining)

@@ -7,7 +7,6 @@ from itertools import groupby
 
 import numpy as np
 
-from nstar.errors import InputError
 from nstar.spec.networks import Network
 from nstar.spec.training import GradientTraining
 from nstar.trials import Job, Recipe, Trace, TrialRecord
@@ -54,8 +53,8 @@ def _groups(job: Job) -> Iterator[list[Trial]]:
         n = np.array([n for n, _ in waiting])
         held = np.cumsum(state + n * (8.0 * job.recipe.d + 16 * training.candidates))
         count = max(1, int(np.searchsorted(held, GROUP_BYTES[job.recipe.device])))
-        if pack < count < len(waiting):
-            count -= count % pack
+        if pack < count < len(waiting) and n[count - 1] == n[count]:
+            count -= (count - int(np.searchsorted(n, n[count]))) % pack
         yield waiting[:count]
         waiting = waiting[count:]
 
@@ -73,7 +72,7 @@ class _Group:
         largest = {seed: n for n, seed in trials}
         self.datasets = [Dataset(recipe, seed) for seed in largest]
         self.data = [
-            _single_output(dataset.train(n))
+            _float32(dataset.train(n))
             for dataset, n in zip(self.datasets, largest.values(), strict=True)
         ]
         places = {seed: place for place, seed in enumerate(largest)}
@@ -191,11 +190,7 @@ class _Group:
         return outputs if bound is None else np.clip(outputs, -bound, bound)
 
 
-def _single_output(samples: Samples) -> Samples:
-    if samples.y.ndim != 1:
-        raise InputError(
-            "a cnn, lcn or fcn has one output, but this task has more than two classes"
-        )
+def _float32(samples: Samples) -> Samples:
     return Samples(*(part.astype(np.float32, copy=False) for part in samples))
 
 

@@ -1,0 +1,95 @@
+"""The architectures of Wang and Wu's theorems, and what an architecture cannot express."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import ValidationError
+
+from nstar.architecture import Activation, Architecture, Downsample
+from nstar.errors import InputError
+from nstar.spec.networks import Cnn, Lcn
+
+__all__ = [
+    "PRODUCT_FLOOR",
+    "can_interact",
+    "local_architecture",
+    "receptive_field",
+    "theorem_architecture",
+]
+
+PRODUCT_FLOOR = 1 / 7
+"""The least relative error on a product of two uniforms, for a net in which they cannot interact.
+
+The product's variance is 7/144. Its part (u - 1/2)(v - 1/2), of variance 1/144, is orthogonal to
+every sum of a function without u and a function without v.
+"""
+
+
+def local_architecture(
+    kind: Literal["cnn", "lcn"],
+    d: int,
+    *,
+    channels: int | Sequence[int] = 4,
+    activations: Activation | Sequence[Activation] = "relu",
+    filter: int = 2,
+    depth: int | None = None,
+    downsample: Downsample = "stride",
+) -> Architecture:
+    """The net that a spec's model with these settings has at d."""
+    if d < 1:
+        raise InputError(f"d must be 1 or more, not {d}")
+    settings = {
+        "kind": kind,
+        "channels": channels,
+        "activations": activations,
+        "filter": filter,
+        "depth": depth,
+        "downsample": downsample,
+    }
+    try:
+        model = (Lcn if kind == "lcn" else Cnn).model_validate(settings)
+    except ValidationError as error:
+        faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+        raise InputError("; ".join(faults)) from None
+    if problems := list(model.problems(d)):
+        raise InputError("; ".join(map(str, problems)))
+    return model.architecture(d)
+
+
+def theorem_architecture(kind: Literal["cnn", "lcn"], d: int) -> Architecture:
+    """The CNN of Theorem 5.2, or the LCN of Theorem 5.5."""
+    if d < 8:
+        raise InputError(f"the nets of Theorems 5.2 and 5.5 need d of 8 or more, not {d}")
+    middle = len(local_architecture(kind, d).layers) - 2
+    activations: list[Activation] = ["relu"] * (middle + 2)
+    activations[0] = activations[-1] = "relu2"
+    return local_architecture(kind, d, channels=[4, *[2] * middle, 4], activations=activations)
+
+
+def receptive_field(architecture: Architecture) -> int:
+    """How many neighbouring inputs one unit of the last layer sees."""
+    return min(_field(architecture)[0], architecture.d)
+
+
+def can_interact(architecture: Architecture, first: int, second: int) -> bool:
+    """Whether some unit of the last layer sees both inputs (Propositions 3.2 and 3.3).
+
+    If none does, the net is a function without one of them plus a function without the other.
+    """
+    d = architecture.d
+    if not (-d <= first < d and -d <= second < d):
+        raise InputError(f"coordinates must be between {-d} and {d - 1}, not {first} and {second}")
+    low, high = sorted((first % d, second % d))
+    size, spacing = _field(architecture)
+    unit = min(low // spacing, architecture.layers[-1].length - 1)
+    return high < unit * spacing + size
+
+
+def _field(architecture: Architecture) -> tuple[int, int]:
+    """The inputs that a last unit sees, and the distance from one such unit to the next."""
+    size, spacing = 1, 1
+    for layer in architecture.layers:
+        pooled = layer.downsample in ("average", "max")
+        size += (2 if pooled else 1) * (layer.taps - 1) * spacing
+        spacing *= 1 if layer.downsample == "none" else layer.taps
+    return size, spacing

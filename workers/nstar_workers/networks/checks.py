@@ -1,0 +1,229 @@
+"""Wang and Wu's exact claims, each measured on random weights or inputs, in float64."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from nstar.architecture import Activation, Architecture, Downsample
+from nstar.errors import InputError
+from nstar.spec.networks import MOST_LAYERS
+from nstar.theory.networks import can_interact, local_architecture, receptive_field
+from nstar.theory.packing import rotation_distance, swap_distance
+from nstar_workers.networks import constructions
+from nstar_workers.networks.net import Net
+from nstar_workers.tasks.separation import unscaled_target
+from nstar_workers.tasks.source import Floats
+
+__all__ = ["Check", "check_constructions", "check_limits", "check_packing", "mixed_difference"]
+
+EXACT = 1e-10
+"""Differences below this are rounding."""
+APART = 1e-6
+"""Differences above this are not."""
+POINTS = 256
+PACKING_POINTS = 200_000
+LARGEST_D = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """A measurement, and the range in which a claim puts it. None leaves an end open."""
+
+    source: str
+    claim: str
+    measured: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def holds(self) -> bool:
+        above = self.low is None or self.measured >= self.low
+        return above and (self.high is None or self.measured <= self.high)
+
+
+def generator(d: int, seed: int, *, largest: int = LARGEST_D) -> np.random.Generator:
+    """The randomness of a check, once its arguments are known to be in range."""
+    if not 8 <= d <= largest or d & (d - 1):
+        raise InputError(f"d must be a power of 2 from 8 to {largest}, not {d}")
+    if seed < 0:
+        raise InputError(f"seed must be 0 or more, not {seed}")
+    return np.random.default_rng(seed)
+
+
+def random_net(architecture: Architecture, rng: np.random.Generator) -> Net:
+    """Gaussian weights and biases, scaled so that states neither vanish nor explode."""
+    layers = architecture.layers
+    readout = rng.standard_normal(layers[-1].length * layers[-1].channels)
+    return Net.assemble(
+        architecture,
+        weights=[rng.normal(0, math.sqrt(1.5 / a.fan_in), a.weight_shape) for a in layers],
+        biases=[rng.normal(0, 0.1, a.bias_shape) for a in layers],
+        readout=readout / math.sqrt(len(readout)),
+    )
+
+
+def check_constructions(d: int = 16, *, seed: int = 0) -> list[Check]:
+    """Each construction's largest difference from the function that it should equal."""
+    rng = generator(d, seed)
+    x, chosen = rng.standard_normal((POINTS, d)), rng.choice(d, 3, replace=False).tolist()
+    weights, biases, readout = rng.standard_normal((5, d)), *rng.standard_normal((2, 5))
+    exact, any_cnn = constructions.separation_cnn(d), random_net(local_architecture("cnn", d), rng)
+    misprinted = Net(exact.architecture, exact.params.copy())
+    misprinted.weights[1][:] *= np.tile([1, -1, -1, 1], 2)
+    sparse = constructions.sparse_cnn(
+        d, chosen, weights=weights[:, chosen], biases=biases, readout=readout
+    )
+    universal = constructions.universal_cnn(weights=weights, biases=biases, readout=readout)
+    norm = 10 + math.sqrt(8) * (math.log2(d) - 3) + 2 / d
+
+    def two_layers(inputs: list[int] | slice) -> Floats:
+        return np.maximum(x[:, inputs] @ weights[:, inputs].T + biases, 0) @ readout
+
+    def equal(source: str, claim: str, difference: Floats) -> Check:
+        return Check(source=source, claim=claim, measured=_largest(difference), high=EXACT)
+
+    return [
+        equal("Lemma G.7", "a CNN equals q1 q2 / k", exact.predict(x) - unscaled_target(x)),
+        Check(
+            source="Lemma G.7",
+            claim="with the printed signs it does not",
+            measured=_largest(misprinted.predict(x) - unscaled_target(x)),
+            low=APART,
+        ),
+        Check(
+            source="Lemma G.7",
+            claim="its P-norm is 10 + sqrt(8) (L - 3) + 2/d",
+            measured=exact.p_norm,
+            low=norm - EXACT,
+            high=norm + EXACT,
+        ),
+        equal(
+            "Lemma H.5",
+            "a random CNN equals its copy as an LCN",
+            constructions.as_lcn(any_cnn).predict(x) - any_cnn.predict(x),
+        ),
+        equal(
+            "Lemma 4.2",
+            f"a linear CNN selects inputs {chosen}",
+            constructions.selection_cnn(d, chosen).features(x) - x[:, chosen],
+        ),
+        equal(
+            "Lemma 4.4",
+            "a ReLU CNN equals a two-layer net on them",
+            sparse.predict(x) - two_layers(chosen),
+        ),
+        equal(
+            "Theorem 3.1",
+            "a ReLU CNN equals a two-layer net on all inputs",
+            universal.predict(x) - two_layers(slice(None)),
+        ),
+    ]
+
+
+def mixed_difference(net: Net, first: int, second: int, *, seed: int = 0) -> float:
+    """The largest ``f(a, b) - f(a', b) - f(a, b') + f(a', b')`` in two inputs, at random points.
+
+    It is relative to the largest output, and is 0 if the two inputs do not interact.
+    """
+    x, other = np.random.default_rng(seed).standard_normal((2, POINTS, net.architecture.d))
+    corners = []
+    for moved in ([], [first], [second], [first, second]):
+        point = x.copy()
+        point[:, moved] = other[:, moved]
+        corners.append(net.predict(point))
+    mixed = corners[0] - corners[1] - corners[2] + corners[3]
+    return _largest(mixed) / (_largest(corners[0]) or 1.0)
+
+
+def check_limits(d: int = 16, *, seed: int = 0) -> list[Check]:
+    """The first and last inputs interact only in a CNN so deep that one unit sees both."""
+    rng = generator(d, seed, largest=MOST_LAYERS)
+    full = d.bit_length() - 1
+    cases: list[tuple[str, Downsample, int]] = [
+        ("Proposition 3.2", "stride", full - 1),
+        ("Proposition 3.2", "stride", full),
+        ("Proposition 3.3", "none", d - 2),
+        ("Proposition 3.3", "none", d - 1),
+    ]
+    checks = []
+    for source, downsample, depth in cases:
+        activations: list[Activation] = ["relu"] * depth
+        activations[-1] = "square"
+        net = local_architecture(
+            "cnn", d, activations=activations, depth=depth, downsample=downsample
+        )
+        joined = can_interact(net, 0, -1)
+        check = Check(
+            source=source,
+            claim=f"downsample {downsample}, depth {depth}: a unit sees {receptive_field(net)} "
+            f"inputs, and the two ends {'interact' if joined else 'do not interact'}",
+            measured=mixed_difference(_carrying_net(net, rng), 0, -1, seed=seed),
+            low=APART if joined else None,
+            high=None if joined else EXACT,
+        )
+        checks.append(check)
+    return checks
+
+
+def _carrying_net(architecture: Architecture, rng: np.random.Generator) -> Net:
+    """A random net in which two channels carry the ends of the receptive field to the last layer.
+
+    Through many purely random layers their influence would be lost in rounding, and a mixed
+    difference of 0 would show nothing.
+    """
+    net = random_net(architecture, rng)
+    for weights, biases in zip(net.weights[:-1], net.biases, strict=False):
+        weights /= len(architecture.layers)
+        weights[:, [0, -1]], biases[:] = np.abs(weights[:, [0, -1]]), np.abs(biases)
+        weights[:, 0, 0] += 1
+        weights[:, -1, -1] += 1
+    return net
+
+
+def check_packing(d: int = 16, *, seed: int = 0) -> list[Check]:
+    """Monte Carlo distances between transformed targets, to within 5 standard errors."""
+    rng = generator(d, seed)
+    k = d // 4
+    pairs = rng.choice(k, max(1, k // 3), replace=False)
+    swapped = np.arange(d)
+    swapped[2 * pairs], swapped[2 * pairs + 1] = 2 * pairs + 1, 2 * pairs
+    one, other = np.linalg.qr(rng.standard_normal((2, k, k))).Q
+
+    def rotated(x: Floats, matrix: Floats) -> Floats:
+        # (a + Ub)^2 / 2 - (a - Ub)^2 / 2 sums to 2 a U b.
+        a, b, turned = x[:, :k], x[:, k : 2 * k] @ matrix.T, x.copy()
+        turned[:, 0 : 2 * k : 2], turned[:, 1 : 2 * k : 2] = (a + b) / 2**0.5, (a - b) / 2**0.5
+        return unscaled_target(turned)
+
+    def check(source: str, claim: str, exact: float, gap: Callable[[Floats], Floats]) -> Check:
+        draws = (rng.standard_normal((PACKING_POINTS // 100, d)) for _ in range(100))
+        squares = np.square(np.concatenate([gap(x) for x in draws]))
+        margin = 5 * float(squares.std()) / math.sqrt(len(squares))
+        return Check(
+            source=source,
+            claim=f"{claim} = {exact:.4g}",
+            measured=float(squares.mean()),
+            low=exact - margin,
+            high=exact + margin,
+        )
+
+    return [
+        check(
+            "Eq. (120)",
+            f"swapping s = {len(pairs)} of k = {k} pairs moves the target by 64 s / k",
+            swap_distance(d, len(pairs)),
+            lambda x: unscaled_target(x) - unscaled_target(x[:, swapped]),
+        ),
+        check(
+            "Eq. (128) to (130)",
+            "two rotations differ by 16 |U - U'|^2 / k",
+            rotation_distance(one, other),
+            lambda x: rotated(x, one) - rotated(x, other),
+        ),
+    ]
+
+
+def _largest(values: Floats) -> float:
+    return float(np.abs(values).max())

@@ -1,0 +1,158 @@
+"""Reads labelled images: CIFAR-10 as it is distributed, or an ``.npz``."""
+
+import io
+import pickle
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar import data_files
+from nstar.errors import InputError
+
+MOST_BYTES = 2**30
+"""Once unpacked."""
+MOST_CLASSES = 1000
+_BATCH = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
+_CIFAR_PIXELS = 3 * 32 * 32
+_PAIRS = (("x", "y"), ("X", "y"), ("x_train", "y_train"), ("images", "labels"))
+_DAMAGED = (
+    *(ValueError, OSError, EOFError, MemoryError, LookupError, TypeError, AttributeError),
+    *(pickle.UnpicklingError, tarfile.TarError, zipfile.BadZipFile, zlib.error),
+)
+
+Part = tuple[NDArray[Any], NDArray[Any]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ImageSet:
+    x: NDArray[Any]
+    """``[images, height, width, channels]``, in the file's own type."""
+    y: NDArray[np.intp]
+    """Classes, numbered from 0."""
+    classes: int
+    test_rows: int
+    """This many images, at the end, are the file's own test set."""
+
+
+def read_images(path: Path) -> ImageSet:
+    """Raises ``InputError`` for a file that is damaged, too large or of another kind."""
+    return _read(path, data_files.digest(path))
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, sha256: str) -> ImageSet:
+    try:
+        is_npz = path.is_file() and zipfile.is_zipfile(path)
+        train, test = _npz(path) if is_npz else _cifar(path)
+        x, labels = (np.concatenate(arrays) for arrays in zip(*train, *test, strict=True))
+    except InputError:
+        raise
+    except _DAMAGED as error:
+        raise InputError(f"{path.name!r} is damaged, or is not what it seems ({error})") from None
+    if x.dtype.kind == "f" and not np.isfinite(x).all():
+        raise InputError("some pixels are NaN or infinite")
+    if labels.dtype.kind == "f" and not (labels == np.round(labels)).all():
+        raise InputError("labels must be classes; for a numeric target use the `table` task")
+    names, y = np.unique(labels, return_inverse=True)
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise InputError(f"there must be 2 to {MOST_CLASSES} classes, not {len(names)}")
+    x.flags.writeable = False
+    return ImageSet(x=x, y=y, classes=len(names), test_rows=sum(len(y) for _, y in test))
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise InputError(f"the images take over {MOST_BYTES >> 30} GiB unpacked; keep fewer")
+
+
+def _npz(path: Path) -> tuple[list[Part], list[Part]]:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+        _check_size(sum(member.file_size for member in arrays.zip.infolist()))
+        pair = next((pair for pair in _PAIRS if set(pair) <= set(arrays.files)), None)
+        if pair is None:
+            found = ", ".join(map(repr, arrays.files[:10]))
+            raise InputError(f"the .npz needs the arrays 'x' and 'y'; it has {found or 'none'}")
+        pairs = [pair] + [("x_test", "y_test")] * ("x_test" in arrays.files)
+        parts = [_checked(arrays[x], arrays[y]) for x, y in pairs]
+    return parts[:1], parts[1:]
+
+
+def _checked(x: NDArray[Any], y: NDArray[Any]) -> Part:
+    if x.ndim not in (3, 4) or x.size == 0 or x.dtype.kind not in "biuf":
+        raise InputError(
+            f"x must be numbers of shape [images, height, width] or [images, height, width, "
+            f"channels], not {x.dtype} {list(x.shape)}"
+        )
+    if y.shape not in ((len(x),), (len(x), 1)):
+        raise InputError(
+            f"there are {len(x)} images, but y is {list(y.shape)}; give one label each"
+        )
+    if x.ndim == 3:
+        x = x[..., None]
+    elif x.shape[1] in (1, 3) and x.shape[3] > 4:  # channels first, as torch saves them
+        x = x.transpose(0, 2, 3, 1)
+    return x, y.ravel()
+
+
+def _cifar(path: Path) -> tuple[list[Part], list[Part]]:
+    batches = {name.removesuffix(".bin"): _batch(name, data) for name, data in _batch_files(path)}
+    test = [batches.pop("test_batch")] if "test_batch" in batches else []
+    if not batches:
+        raise InputError(f"{path.name!r} is not an .npz, and has no CIFAR-10 data_batch files")
+    return [batches[name] for name in sorted(batches)], test
+
+
+def _batch_files(path: Path) -> Iterator[tuple[str, bytes]]:
+    size = 0
+    if path.is_dir():
+        for file in path.iterdir():
+            if _BATCH.fullmatch(file.name) and file.is_file():
+                _check_size(size := size + file.stat().st_size)
+                yield file.name, file.read_bytes()
+    elif tarfile.is_tarfile(path):
+        with tarfile.open(path) as archive:
+            for member in archive:
+                _check_size(size := size + member.size + 2**16)  # also bounds how many there are
+                name = PurePosixPath(member.name).name
+                if member.isfile() and _BATCH.fullmatch(name):
+                    content = archive.extractfile(member)
+                    assert content is not None
+                    yield name, content.read()
+
+
+def _batch(name: str, data: bytes) -> Part:
+    if name.endswith(".bin"):
+        records = np.frombuffer(data, dtype=np.uint8).reshape(-1, 1 + _CIFAR_PIXELS)
+        pixels, labels = records[:, 1:], records[:, 0]
+    else:
+        batch = _BatchUnpickler(io.BytesIO(data), encoding="bytes").load()
+        pixels, labels = np.frombuffer(batch[b"data"].state[-1], np.uint8), batch[b"labels"]
+    return _checked(pixels.reshape(-1, 3, 32, 32), np.array(labels, dtype=np.intp))
+
+
+class _Inert:
+    """Stands in for a pickled NumPy object, and only keeps its state."""
+
+    def __init__(self, *arguments: object) -> None:
+        self.state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _BatchUnpickler(pickle.Unpickler):
+    """CIFAR-10's Python version is pickled. Nothing that a pickle names is imported or run."""
+
+    def find_class(self, module: str, name: str) -> type[_Inert]:
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Inert
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which CIFAR-10 does not")

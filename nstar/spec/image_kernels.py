@@ -1,0 +1,111 @@
+"""The convolutional kernel for images of Mairal (2016), as Bietti (2021) ran it on CIFAR-10."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Discriminator, Field, Tag, field_validator
+
+from nstar.errors import Problem
+from nstar.spec.base import Task, Training
+from nstar.spec.conv_kernels import word_or_other
+from nstar.spec.fields import Count, CountOfD, Flag, Section
+from nstar.spec.kappas import AnyKappa, Exp
+from nstar.spec.kernel_tasks import Images
+from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel
+
+Shape = tuple[int, int, int]
+
+
+class ImageLayer(Section):
+    """Patches, a kernel between them, and pooling."""
+
+    kappa: AnyKappa = Exp(kind="exp", sigma=0.6)
+    """The function of the cosine between two patches. It is multiplied by both their norms."""
+    patch: Count = 3
+    """The side of a patch, which is odd. Edges are padded with zeros."""
+    pooling: Annotated[
+        Annotated[Literal["none", "global"], Tag("<word>")] | Annotated[CountOfD, Tag("<other>")],
+        Discriminator(word_or_other),
+    ] = "none"
+    """`none`, `global`, or a factor s: 2s + 1 Gaussian taps at stride s, leaving side / s - 1."""
+
+    @field_validator("patch")
+    @classmethod
+    def _odd(cls, patch: int) -> int:
+        if patch % 2 == 0:
+            raise ValueError(f"must be odd, so that it has a centre; try {patch + 1}")
+        return patch
+
+    def output_side(self, side: int) -> int:
+        if isinstance(self.pooling, str):
+            return side if self.pooling == "none" else 1
+        return side // self.pooling - 1
+
+
+class ImageKernel(KernelModel):
+    """Layers of patch kernels and pooling. An input is an image's rows, with channels last."""
+
+    kind: Literal["image_kernel"]
+    layers: Annotated[tuple[ImageLayer, ...], Field(min_length=1, max_length=16)] = (
+        ImageLayer(pooling=2),
+        ImageLayer(pooling=5),
+    )
+    """The default is the best row of Bietti's table. It needs images of at least 22 by 22."""
+    whiten: Flag = True
+    """Partly whiten each image's 3 by 3 patches, by that image's own statistics."""
+    shape: tuple[Count, Count, Count] | None = None
+    """Height, width and channels. Unset: a square of 1 or 3 channels, whichever has d numbers."""
+
+    def shape_at(self, d: int) -> Shape:
+        """The image's shape. Its product is not d where there is none."""
+        channels = 1 if math.isqrt(d) ** 2 == d else 3
+        side = math.isqrt(d // channels)
+        return self.shape or (side, side, channels)
+
+    def sides(self, d: int) -> list[tuple[int, int]]:
+        """The height and width that enter each layer, and those that leave the last."""
+        sides = [self.shape_at(d)[:2]]
+        for layer in self.layers:
+            sides.append((layer.output_side(sides[-1][0]), layer.output_side(sides[-1][1])))
+        return sides
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if math.prod(self.shape_at(d)) != d:
+            message = f"d={d} is not {self.shape or 'a square of 1 or 3 channels'}"
+            yield Problem("shape", f"{message}; give [height, width, channels] with that product")
+            return
+        sides = self.sides(d)
+        if self.whiten and min(sides[0]) < 3:
+            yield Problem("whiten", "needs images of at least 3 by 3")
+        for place, layer in enumerate(self.layers):
+            image = "{} by {}".format(*sides[place])
+            if layer.patch > 2 * max(sides[place]) + 1:
+                yield Problem(f"layers[{place}].patch", f"is too wide for a map of {image}")
+            if min(sides[place + 1]) < 1:
+                message = f"{layer.pooling} leaves nothing of a map of {image}"
+                yield Problem(f"layers[{place}].pooling", f"{message}; use less, or `global`")
+                return
+
+    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
+        yield from super().arm_problems(d, task, training)
+        if isinstance(task, Images) and (shape := task.shape_at(d)) not in (None, self.shape_at(d)):
+            yield Problem("model.shape", f"the task's images at d={d} need {list(shape or ())}")
+
+    def pair_seconds(self, d: int) -> float:
+        first_patch = self.layers[0].patch ** 2 * self.shape_at(d)[2]
+        seconds = 0.0
+        for place, (height, width) in enumerate(self.sides(d)[:-1]):
+            layer = self.layers[place]
+            flops = 2 * first_patch if place == 0 else 0
+            flops += 0 if layer.pooling == "none" else 2 * height
+            terms = layer.kappa.cost() + (0.5 if place == 0 else 1.2 * layer.patch)
+            seconds += (height * width) ** 2 * (terms * SECONDS_PER_TERM + flops * SECONDS_PER_FLOP)
+        return seconds
+
+    def numbers_per_input(self, d: int) -> float:
+        return d + sum(height * width for height, width in self.sides(d))
+
+    def numbers_per_tile(self, d: int) -> float:
+        height, width, _ = self.shape_at(d)
+        return 2**23 + 6 * (height * width) ** 2 + 64 * d * self.layers[0].patch ** 2

@@ -1,0 +1,168 @@
+"""The tasks of Bietti's study of invariance, locality and depth."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from nstar import data_files
+from nstar.errors import InputError, Problem, SpecError, TooLargeError
+from nstar.image_files import read_images
+from nstar.spec.base import Task
+from nstar.spec.fields import Count, FollowsD, Index, NonNegative
+from nstar.spec.groups import AnyGroup, Cyclic
+
+TEST_SAMPLES = 1024
+"""Each test point costs a row of kernel values, so these tasks take fewer than the others."""
+
+
+class Invariant(Task):
+    """A random function on the unit sphere, averaged over permutations of the coordinates."""
+
+    kind: Literal["invariant"]
+    group: AnyGroup = Cyclic(kind="cyclic")
+    """A group makes the target invariant. A `deformation` set makes it stable."""
+    target: Literal["polynomial", "rough"] = "polynomial"
+    """`polynomial` has equal variance at each degree from 1 to `degree`. `rough` is the indicator
+    of a spherical cap."""
+    degree: Annotated[Count, Field(le=100), FollowsD()] = 3
+    """The top degree K of the `polynomial` target."""
+    threshold: Annotated[NonNegative, Field(lt=1), FollowsD()] = 0.7
+    """The cosine at the edge of the `rough` target's cap."""
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if d < 2:
+            yield Problem("", "invariant needs d of at least 2")
+        elif faults := list(self.group.problems(d)):
+            yield from (fault.under("group") for fault in faults)
+        else:
+            try:
+                self.group.terms(d)
+            except TooLargeError as error:
+                yield Problem("group", str(error))
+        if self.target == "rough" and (1 - self.threshold**2) ** ((d - 1) / 2) < 1e-3:
+            yield Problem(
+                "threshold",
+                f"at d={d} the cap holds under one input in a thousand; "
+                "try {scale: 1.5, power: -0.5, max: 0.7}",
+            )
+
+    def default_test_samples(self) -> int:
+        return TEST_SAMPLES
+
+
+class Local(Task):
+    """The sum of the products of neighbours, on uniform signs round a ring."""
+
+    kind: Literal["local"]
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if d < 3:
+            yield Problem("", "local needs d of at least 3")
+
+    def default_test_samples(self) -> int:
+        return TEST_SAMPLES
+
+
+class Interaction(Task):
+    """Independent patches on a sphere: the product of the sums of their first two coordinates."""
+
+    kind: Literal["interaction"]
+    patch: Annotated[Count, Field(ge=2), FollowsD()] = 3
+    """Coordinates in a patch. It must divide d."""
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if d % self.patch:
+            yield Problem("", f"interaction needs a multiple of its patch, {self.patch}, not d={d}")
+
+    def default_test_samples(self) -> int:
+        return TEST_SAMPLES
+
+
+class Images(Task):
+    """Labelled images from the data folder. d is height × width × channels, or that of a
+    smaller square to which they are shrunk. The metric is the error rate."""
+
+    kind: Literal["images"]
+    file: Annotated[str, Field(min_length=1, max_length=1024)]
+    """CIFAR-10's archive or unpacked folder (Python or binary), or an `.npz` of `x` and `y`."""
+    test_rows: Count | None = None
+    """Images held out for testing, drawn anew for each seed. Unset: the file's own test set, or
+    else a quarter of the images."""
+    validation_rows: Index = 0
+    """Further images held out, for `ridge: oracle`."""
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """The hash of the file. Filled in at submission; if given, it must match."""
+    shape: tuple[Count, Count, Count] | None = None
+    """Height, width and channels. Filled in at submission."""
+    rows: Count | None = None
+    """Images besides the file's own test set. Filled in at submission."""
+    own_test_rows: Index = 0
+    """Images in the file's own test set. Filled in at submission."""
+    classes: Count | None = None
+    """Distinct labels. Filled in at submission."""
+
+    def pinned(self, data_folder: Path) -> Self:
+        try:
+            path = data_files.locate(data_folder, self.file, allow_folder=True)
+            sha256 = data_files.digest(path)
+            if self.sha256 not in (None, sha256):
+                raise InputError(f"its hash is now {sha256}; remove `sha256` to use it as it is")
+            images = read_images(path)
+        except InputError as error:
+            raise SpecError([Problem("file", str(error))]) from None
+        found = {
+            "sha256": sha256,
+            "shape": images.x.shape[1:],
+            "rows": len(images.x) - images.test_rows,
+            "own_test_rows": images.test_rows,
+            "classes": images.classes,
+        }
+        return self.model_copy(update=found)
+
+    def shape_at(self, d: int) -> tuple[int, int, int] | None:
+        """The shape of the images served at d, if it is known and there is one."""
+        if self.shape is None or math.prod(self.shape) == d:
+            return self.shape
+        height, width, channels = self.shape
+        side = math.isqrt(d // channels)
+        shrinks = height == width > side and side * side * channels == d
+        return (side, side, channels) if shrinks else None
+
+    def held_out_rows(self) -> int:
+        """How many of ``rows`` are kept for testing."""
+        return self.test_rows or (0 if self.own_test_rows else max(1, (self.rows or 0) // 4))
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        if self.shape is not None and self.shape_at(d) is None:
+            height, width, channels = self.shape
+            smaller = f", or {channels} × a smaller square" if height == width else ""
+            yield Problem(
+                "",
+                f"the images are {height} × {width} × {channels}, so d must be "
+                f"{math.prod(self.shape)}{smaller}, not {d}",
+            )
+        if (left := self.most_samples()) is not None and left < 1:
+            yield Problem("test_rows", f"leaves none of the {self.rows} images for training")
+
+    def metric(self) -> str:
+        return "error_rate"
+
+    def has_validation(self) -> bool:
+        return self.validation_rows > 0
+
+    def outputs(self) -> int:
+        return self.classes if self.classes and self.classes > 2 else 1
+
+    def most_test_samples(self) -> int | None:
+        return (self.held_out_rows() or self.own_test_rows) if self.rows else self.test_rows
+
+    def default_test_samples(self) -> int:
+        return self.test_rows or min(self.most_test_samples() or TEST_SAMPLES, TEST_SAMPLES)
+
+    def most_samples(self) -> int | None:
+        if self.rows is None:
+            return None
+        return self.rows - self.held_out_rows() - self.validation_rows

@@ -1,0 +1,97 @@
+"""Kernel ridge regression: its settings, and what it costs whatever the kernel."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Discriminator, Tag
+
+from nstar.errors import Problem
+from nstar.spec.base import Device, Model, Task, Training
+from nstar.spec.fields import NonNegativeOfD
+
+RIDGE_GRID = tuple(10 ** (half_decades / 2) for half_decades in range(-10, 2))
+"""The candidates of `loo` and `oracle`, as multiples of the kernel's mean diagonal."""
+VALIDATION_SAMPLES = 512
+ORACLE = (
+    "ridge: oracle chooses the ridge on held-out points that n does not count, "
+    "so n* is lower than a learner could reach alone."
+)
+
+# Measured on one core. A term is one value of the exp kappa with its share of overheads.
+SECONDS_PER_TERM = 1.6e-9
+SECONDS_PER_FLOP = 1 / 3.5e10
+
+Ridge = Annotated[
+    Annotated[Literal["loo", "oracle"], Tag("<rule>")] | Annotated[NonNegativeOfD, Tag("<value>")],
+    Discriminator(lambda value: "<rule>" if isinstance(value, str) else "<value>"),
+]
+
+
+class RidgeTraining(Training):
+    """Solves (K + ridge I) a = y. There is no intercept."""
+
+    ridge: Ridge = "loo"
+    """`loo` takes the least leave-one-out error on the training set. `oracle` takes the least
+    error on further held-out points, and is labelled. A number is used as it is."""
+    dtype: Literal["float64", "float32"] = "float64"
+    """`float32` halves time and memory, but the smallest ridges may then fail to factorise."""
+
+    def disclosures(self) -> tuple[str, ...]:
+        return (ORACLE,) if self.ridge == "oracle" else ()
+
+
+class KernelModel(Model):
+    """What the three kinds of kernel share."""
+
+    training_type: ClassVar[type[Training]] = RidgeTraining
+    whole_curve: ClassVar[bool] = True
+
+    def pair_seconds(self, d: int) -> float:
+        """An estimate of the time of one entry of the Gram matrix."""
+        raise NotImplementedError
+
+    def numbers_per_input(self, d: int) -> float:
+        """How many numbers are kept for each input."""
+        return d
+
+    def numbers_per_tile(self, d: int) -> float:
+        """How many numbers are alive at once while a tile of the Gram matrix is computed."""
+        return 2**21
+
+    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
+        assert isinstance(training, RidgeTraining)
+        if training.ridge == "oracle" and not task.has_validation():
+            message = "oracle needs validation rows, and this task holds none out; use loo"
+            yield Problem("training.ridge", message)
+
+    def engine(self, training: Training, device: Device) -> str:
+        return "cholesky"
+
+    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        assert isinstance(training, RidgeTraining)
+        held_out = _held_out(training, test_samples)
+        rows = min(1.42 * n + 8, n + 512)  # n is padded to a whole block
+        # Three triangles (the Gram matrix, a factor, its inverse), and all ridges' leading rows.
+        matrices = 1.5 * rows * (rows + 512) + 1.4 * len(RIDGE_GRID) * min(rows, 512) ** 2
+        inputs = (rows + held_out) * (2 * d + self.numbers_per_input(d))
+        numbers = matrices + rows * held_out + inputs + self.numbers_per_tile(d)
+        return numbers * (8 if training.dtype == "float64" else 4)
+
+    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
+        """The time of a curve that ends at n. Smaller n of the same seed add next to nothing."""
+        assert isinstance(training, RidgeTraining)
+        held_out = _held_out(training, test_samples)
+        ridges = len(RIDGE_GRID) if isinstance(training.ridge, str) else 1
+        gram = ((n + 4) * (0.58 * n + held_out) + 512) * self.pair_seconds(d)
+        solves = ridges * (0.8 * n**3 + 250 * n**2) * SECONDS_PER_FLOP
+        drawing = 3e-8 * d * (n + held_out)
+        return 4e-3 + drawing + (gram + solves) * (1 if training.dtype == "float64" else 0.55)
+
+
+def samples_for(dimension: float, task: Task, target_error: float) -> float:
+    """A rough n* for a target in a space of that dimension, fitted to the examples."""
+    return 2 + dimension * (1.2 + task.noise**2 / target_error)
+
+
+def _held_out(training: RidgeTraining, test_samples: int) -> int:
+    return test_samples + (VALIDATION_SAMPLES if training.ridge == "oracle" else 0)

@@ -1,0 +1,49 @@
+"""The eigenvalues of a dot-product kernel under the uniform law on the sphere."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar.spec.kappas import Kappa
+from nstar.theory.harmonics import gegenbauer
+
+Reals = NDArray[np.float64]
+ROUNDING = 1e-15
+"""Eigenvalues below this cannot be told from 0 by quadrature in float64."""
+
+
+def surface_ratio(d: int) -> float:
+    """c_d, which makes c_d sin(a)^(d-2) the density of the angle a between two inputs."""
+    return math.exp(math.lgamma(d / 2) - math.lgamma((d - 1) / 2)) / math.sqrt(math.pi)
+
+
+def eigenvalues(d: int, kappa: Kappa, *, max_degree: int) -> Reals:
+    """mu_k for each degree k from 0, to about 1e-14. Each has multiplicity N(d, k).
+
+    The integral is taken in the angle, where every kappa here is smooth, and not in the cosine.
+    """
+    angles, weights = _panels(8 + max_degree // 6 + math.isqrt(d))
+    cosines = np.cos(angles)
+    weighted = surface_ratio(d) * weights * np.sin(angles) ** (d - 2) * kappa(cosines, np)
+    values = np.array([weighted @ p for p in islice(gegenbauer(d, cosines), max_degree + 1)])
+    return np.where(values < ROUNDING * np.abs(weighted).sum(), 0.0, values)
+
+
+def degrees_of_freedom(mu: Reals, counts: Sequence[int | Fraction], *, penalty: float) -> float:
+    """The sum over degrees of count × mu / (mu + lambda), where lambda is the ridge over n."""
+    return float(np.array(counts, dtype=np.float64) @ (mu / (mu + penalty)))
+
+
+@lru_cache(maxsize=8)
+def _panels(count: int) -> tuple[Reals, Reals]:
+    """A composite Gauss-Legendre rule on [0, pi], finer near 0, where a narrow kappa lives."""
+    width = math.pi / count
+    edges = np.concatenate([[0], width * 2.0 ** np.arange(-10, 0), width * np.arange(1, count + 1)])
+    nodes, weights = np.polynomial.legendre.leggauss(24)
+    halves = np.diff(edges)[:, None] / 2
+    return (edges[:-1, None] + halves * (nodes + 1)).ravel(), (halves * weights).ravel()

@@ -1,16 +1,21 @@
 """Wang and Wu's exact claims, each measured on random weights or inputs, in float64."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from nstar.architecture import Activation, Architecture, Downsample
 from nstar.errors import InputError
 from nstar.spec.networks import MOST_LAYERS
+from nstar.spec.sweep import SweepSpec
 from nstar.theory.networks import can_interact, local_architecture, receptive_field
 from nstar.theory.packing import rotation_distance, swap_distance
+from nstar.trials import Job, TrialRecord
+from nstar_workers.jobs import run_job
 from nstar_workers.networks import constructions
 from nstar_workers.networks.net import Net
 from nstar_workers.tasks.separation import unscaled_target
@@ -223,6 +228,35 @@ def check_packing(d: int = 16, *, seed: int = 0) -> list[Check]:
             lambda x: rotated(x, one) - rotated(x, other),
         ),
     ]
+
+
+def theorem_trial(
+    kind: Literal["cnn", "lcn"], d: int, *, n: int, noise: float, seed: int
+) -> TrialRecord:
+    """A trial of the net of Theorem 5.2 or 5.5, trained as in examples/separation-theorem.yaml."""
+    model = {
+        "kind": kind,
+        "channels": {"first": 4, "middle": 2, "last": 4},
+        "activations": {"first": "relu2", "middle": "relu", "last": "relu2"},
+        "init": "pooling",
+    }
+    training = {
+        "lr": {"scale": 0.06, "power": -0.5, "max": 0.01},
+        "steps": {"cnn": 2000, "lcn": 8000}[kind],
+        "restarts": 8,
+    }
+    spec = {
+        "name": "theorem",
+        "task": {"kind": "separation", "noise": noise},
+        "dims": [d],
+        "samples": [n],
+        "arms": {kind: {"model": model, "training": training}},
+    }
+    recipe = SweepSpec.parse(json.dumps(spec)).recipe(kind, d)
+    [trial] = run_job(Job(recipe=recipe, trials=((n, seed),)))
+    if trial.state == "diverged":
+        raise InputError(f"training diverged at noise={noise}, so there is no norm to use")
+    return trial
 
 
 def _largest(values: Floats) -> float:

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
+from nstar.errors import InputError
 from nstar.spec.networks import Network
 from nstar.spec.training import GradientTraining
 from nstar.trials import Job, Recipe, Trace, TrialRecord
@@ -14,8 +15,10 @@ from nstar_workers.datasets import Dataset
 from nstar_workers.engines import choice
 from nstar_workers.engines.interface import Indices, Population, Progress
 from nstar_workers.engines.steps import checkpoints
+from nstar_workers.jobs import prepare
 from nstar_workers.networks import norms
 from nstar_workers.networks.initialisation import initialise
+from nstar_workers.networks.net import Net
 from nstar_workers.networks.race import Race, race
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats, Samples
@@ -39,6 +42,15 @@ def run(job: Job) -> list[TrialRecord]:
         for trial, record in zip(trials, measured, strict=True):
             records[trial] = replace(record, seconds=seconds * job.recipe.seconds(record.n))
     return [records[trial] for trial in job.trials]
+
+
+def fit(recipe: Recipe, *, n: int, seed: int = 0) -> Net:
+    """The net that one trial keeps. It has no ``output_bound``: clip its outputs if need be."""
+    if not isinstance(recipe.model, Network):
+        raise InputError(f"only a cnn, lcn or fcn has a net to return, not {recipe.model.kind}")
+    if not 1 <= n <= (recipe.task.most_samples() or n) or seed < 0:
+        raise InputError(f"the task has no training set with n={n} and seed={seed}")
+    return _Group(prepare(recipe), [(n, seed)]).nets()[0]
 
 
 def _groups(job: Job) -> Iterator[list[Trial]]:
@@ -114,6 +126,10 @@ class _Group:
             )
             records.append(record)
         return records
+
+    def nets(self) -> list[Net]:
+        result = race(self.training, self._start(), self._advance)
+        return [Net(self.architecture, params) for params in result.params[self._choose(result)[0]]]
 
     def _start(self) -> Population:
         """Nets as ``[trial, learning rate, restart]``. Every rate starts from the same draws."""

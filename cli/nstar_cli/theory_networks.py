@@ -1,0 +1,170 @@
+"""The ``nstar theory`` commands for Wang and Wu's networks."""
+
+import json
+import math
+from dataclasses import asdict
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from nstar_workers.networks.checks import Check
+
+app = typer.Typer(help="The exact results and bounds of Wang and Wu.")
+
+Dimension = Annotated[int, typer.Option("--d", min=1, max=2**24, help="The input dimension.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of the random weights and inputs.")]
+Noise = Annotated[float, typer.Option(help="The label noise, relative to the target.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Kind(StrEnum):
+    CNN = "cnn"
+    LCN = "lcn"
+
+
+@app.command()
+def parameters(d: Dimension = 16, as_json: AsJson = False) -> None:
+    """Count the parameters of the CNN and the LCN of Theorems 5.2 and 5.5."""
+    from nstar.theory.networks import theorem_architecture
+
+    counts = {kind.value: theorem_architecture(kind.value, d).parameter_count for kind in Kind}
+    _show({"d": d, **counts}, as_json, note="Parameters, by eq. (49) and (58).")
+
+
+@app.command()
+def constructions(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
+    """Check the explicit nets of Theorem 3.1 and Lemmas 4.2, 4.4, G.7 and H.5."""
+    from nstar_workers.networks.checks import check_constructions
+
+    _show_checks(check_constructions(d, seed=seed), as_json)
+
+
+@app.command()
+def limits(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
+    """Check that far inputs cannot interact without depth and downsampling."""
+    from nstar_workers.networks.checks import check_limits
+
+    _show_checks(check_limits(d, seed=seed), as_json)
+
+
+@app.command()
+def equivariance(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
+    """Check the symmetries of training in Lemmas 5.3 and 5.6, and where they must fail."""
+    from nstar_workers.networks.equivariance import check_equivariance
+
+    _show_checks(check_equivariance(d, seed=seed), as_json)
+
+
+@app.command()
+def packing(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
+    """Check how far swaps and rotations of the inputs move the separation target."""
+    from nstar_workers.networks.checks import check_packing
+
+    _show_checks(check_packing(d, seed=seed), as_json)
+
+
+@app.command()
+def fano(
+    d: Dimension = 1024,
+    noise: Noise = 0.1,
+    target_error: Annotated[float, typer.Option(help="Relative to the target's variance.")] = 0.1,
+    as_json: AsJson = False,
+) -> None:
+    """Give Fano's lower bound on an LCN's samples for the separation task."""
+    from nstar.theory.packing import lcn_lower_bound
+
+    bound = lcn_lower_bound(d, noise=noise, target_error=target_error)
+    _show(
+        {"d": d, "noise": noise, "target_error": target_error, **asdict(bound)},
+        as_json,
+        note="An LCN needs at least n samples (Theorem 5.4, for the unclipped target).",
+    )
+
+
+@app.command()
+def risk(
+    kind: Annotated[Kind, typer.Option(help="Of the net in Theorem 5.2 or 5.5.")] = Kind.CNN,
+    d: Dimension = 16,
+    n: Annotated[int, typer.Option("--n", min=2, max=2**31 - 1, help="Training samples.")] = 1000,
+    noise: Noise = 0.1,
+    norm: Annotated[
+        float | None, typer.Option(help="A trial's operator_norm. Without it, a net is trained.")
+    ] = None,
+    radius: Annotated[float, typer.Option(help="Of the balls in the covering.")] = 0.1,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Give the shapes of the covering number and the excess risk, from a trained net's norm."""
+    from nstar.theory.bounds import excess_risk_shape, log_covering_number
+    from nstar.theory.networks import theorem_architecture
+
+    net = theorem_architecture(kind.value, d)
+    facts: dict[str, Any] = {"kind": kind.value, "d": d, "n": n, "parameters": net.parameter_count}
+    note = "Shapes, not bounds: unknown constants are set to 1, and inputs have length sqrt(d)."
+    if norm is None:
+        from nstar.spec.networks import POOLING_PRIOR
+        from nstar_workers.networks.checks import theorem_trial
+
+        trial = theorem_trial(kind.value, d, n=n, noise=noise, seed=seed)
+        norm, facts["test_error"] = trial.extras["operator_norm"], trial.test_error
+        note += f"\nThe net was trained here. {POOLING_PRIOR}"
+    length = math.sqrt(d)
+    shape = excess_risk_shape(net, norm=norm, input_norms=length, n=n, noise=noise)
+    facts |= {
+        "norm": norm,
+        "log_covering_shape": log_covering_number(
+            net, norm=norm, input_norms=length, radius=radius
+        ),
+        "excess_risk_shape": shape.total,
+        **{f"{name}_term": value for name, value in asdict(shape).items()},
+    }
+    _show(facts, as_json, note=note)
+
+
+def _show(facts: dict[str, Any], as_json: bool, *, note: str) -> None:
+    if as_json:
+        typer.echo(json.dumps({**facts, "note": note}, indent=2, allow_nan=False))
+        return
+    _table((), ((name, _text(value)) for name, value in facts.items()))
+    typer.echo(note)
+
+
+def _show_checks(checks: "Sequence[Check]", as_json: bool) -> None:
+    if as_json:
+        rows = [{**asdict(check), "holds": check.holds} for check in checks]
+        typer.echo(json.dumps({"checks": rows}, indent=2, allow_nan=False))
+    else:
+        _table(
+            ("source", "claim", "measured", "expected", "holds"),
+            (
+                (c.source, c.claim, _text(c.measured), _expected(c), "yes" if c.holds else "NO")
+                for c in checks
+            ),
+        )
+    if not all(check.holds for check in checks):
+        raise typer.Exit(1)
+
+
+def _expected(check: "Check") -> str:
+    low, high = _text(check.low), _text(check.high)
+    if check.low is None or check.high is None:
+        return f"under {high}" if check.low is None else f"over {low}"
+    return low if low == high else f"{low} to {high}"
+
+
+def _text(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _table(header: "Sequence[str]", rows: "Iterable[Sequence[str]]") -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*header, box=None, pad_edge=False, show_header=bool(header))
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False).print(table)

@@ -1,0 +1,188 @@
+"""The search at one d: which training set sizes to try next, given the errors so far."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from statistics import median
+
+from nstar.results import Statistic
+from nstar.statistics import rules
+
+MOST_MARGIN = 4
+"""Rungs on each side of the crossing, at most, that are tried to contain its interval."""
+MOST_LOST = 3
+"""The search at one d gives up once so many cells have lost every trial."""
+CHEAP_CURVE = 128
+"""Up to this n, fitting a whole curve costs next to nothing."""
+
+
+@lru_cache(maxsize=256)
+def ladder(smallest: int, largest: int) -> tuple[int, ...]:
+    """Both ends, and round(2^(k/2)) between them. Anchored at 1, so that sweeps share cells."""
+    rungs = (round(2 ** (k / 2)) for k in range(2 * largest.bit_length()))
+    return tuple(sorted({smallest, largest, *(n for n in rungs if smallest < n < largest)}))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The errors of a cell's trials, without the lost ones."""
+
+    test_errors: tuple[float, ...]
+    train_errors: tuple[float, ...]
+
+    @cached_property
+    def median(self) -> float:
+        return median(self.test_errors)
+
+    @cached_property
+    def mean(self) -> float:
+        return sum(self.test_errors) / len(self.test_errors)
+
+    def clear_of(self, target: float, statistic: Statistic) -> bool:
+        """Whether the statistic is about two standard errors or more from the target."""
+        count = len(self.test_errors)
+        if statistic == "median":
+            misses = sum(error > target for error in self.test_errors)
+            return misses in (0, count) or abs(misses - count / 2) >= math.sqrt(count)
+        spread = math.hypot(*(error - self.mean for error in self.test_errors))
+        return math.isinf(self.mean) or abs(self.mean - target) >= 2 * spread / count
+
+
+@dataclass(kw_only=True)
+class Climb:
+    """Brackets the last crossing of the target, closes in on it, and confirms it from above.
+
+    A rung is an index into ``sizes``.
+    """
+
+    sizes: tuple[int, ...]
+    start: float | None
+    """Where n* is expected, if anything is known."""
+    target: float
+    statistic: Statistic
+    noise: float | None
+    """None unless the model is trained by gradients, and so can fail to optimise."""
+    whole_curve: bool
+    hint: float | None = None
+    """n* as it stood when first bracketed closely. It never changes, so larger d can use it."""
+    _readings: dict[int, Reading] = field(default_factory=dict)
+    _lost: set[int] = field(default_factory=set)
+    _rounds: int = 0
+    _abandoned: bool = False
+
+    def next_round(self) -> list[int]:
+        """The sizes to run now, ascending. None are left when the search at this d is over."""
+        if self._abandoned:
+            return []
+        wanted = self._follow_up() if self._rounds else self._opening()
+        last = len(self.sizes) - 1
+        if self._lost and max(self._lost) > max(self._readings):
+            last = max(self._lost)  # what failed for its size would fail above it too
+        rungs = {min(max(rung, 0), last) for rung in wanted}
+        if self.whole_curve and rungs:
+            rungs = set(range(max(rungs) + 1))
+        return [self.sizes[rung] for rung in sorted(rungs - self._readings.keys() - self._lost)]
+
+    def record(self, readings: Mapping[int, Reading | None]) -> None:
+        """Take in a complete round, by size. None stands for a cell that lost every trial."""
+        for n, reading in readings.items():
+            rung = bisect_left(self.sizes, n)
+            if reading is None:
+                self._lost.add(rung)
+            else:
+                self._readings[rung] = reading
+        self._rounds += 1
+        self._abandoned = not self._readings or len(self._lost) >= MOST_LOST
+        if self.hint is None:
+            miss, hit = self._bracket()
+            if (miss is not None and hit is not None and hit - miss <= 2) or not self.next_round():
+                self.hint = self.estimate()
+
+    def estimate(self) -> float | None:
+        """n*, or its bound, from the rounds so far."""
+        miss, hit = self._bracket()
+        if miss is None or hit is None:
+            end = hit if miss is None else miss
+            return None if end is None else self.sizes[end]
+        errors = rules.log_of([self._error(miss), self._error(hit)])
+        share = float(rules.crossing_share(*rules.excess(errors, math.log(self.target))))
+        return self.sizes[miss] * (self.sizes[hit] / self.sizes[miss]) ** share
+
+    def _opening(self) -> Iterable[int]:
+        if self.whole_curve:
+            # The cost is cubic in the largest n, so falling short wastes less than overshooting.
+            return [bisect_left(self.sizes, max(1.25 * (self.start or 0), CHEAP_CURVE / 2))]
+        if self.start is None:
+            return [0, 3, 6]
+        nearest = bisect_left(self.sizes, self.start / 2**0.25)
+        nearest = min(nearest, len(self.sizes) - 2)
+        return [nearest - 1, nearest, nearest + 1]
+
+    def _follow_up(self) -> Iterable[int]:
+        miss, hit = self._bracket()
+        if hit is None:
+            assert miss is not None
+            return self._upwards(miss)
+        if miss is None:
+            return [hit - self._stride(), hit - 2 * self._stride()] if hit else self._above(-1)
+        if between := [rung for rung in range(miss + 1, hit) if rung not in self._lost]:
+            return between
+        below = self._margin(miss, -1)
+        return [*below, *self._above(miss)]
+
+    def _upwards(self, top: int) -> list[int]:
+        """The target is missed at the largest size tried."""
+        if self._failing():
+            return []
+        if self.whole_curve:
+            return [top + (4 if self.sizes[top] < CHEAP_CURVE else 2)]
+        stride = self._stride() + (self._error(top) > 5 * self.target and self._stride() < 3)
+        return [top + stride, top + 2 * stride]
+
+    def _stride(self) -> int:
+        """Short steps near a hint, and longer ones as it proves wrong."""
+        return 3 if self.start is None else min(self._rounds, 3)
+
+    def _above(self, miss: int) -> list[int]:
+        """The rungs that confirm that the error stays under the target."""
+        rungs = self._margin(miss + 1, +1)
+        if self.whole_curve or max(self._readings) >= miss + 4:
+            return rungs
+        # A second descent can start well past the first crossing.
+        return [*rungs, miss + 4]
+
+    def _margin(self, edge: int, direction: int) -> list[int]:
+        """Two rungs from the crossing outwards, and more while the outermost is a close call."""
+        rungs = [edge, edge + direction]
+        while len(rungs) < MOST_MARGIN:
+            reading = self._readings.get(rungs[-1])
+            if reading is None or reading.clear_of(self.target, self.statistic):
+                break
+            rungs.append(rungs[-1] + direction)
+        return rungs
+
+    def _bracket(self) -> tuple[int | None, int | None]:
+        """The last rung tried that misses the target, and the next one tried."""
+        hit = None
+        for rung in sorted(self._readings, reverse=True):
+            if self._error(rung) > self.target:
+                return rung, hit
+            hit = rung
+        return None, hit
+
+    def _error(self, rung: int) -> float:
+        reading = self._readings[rung]
+        return reading.median if self.statistic == "median" else reading.mean
+
+    def _failing(self) -> bool:
+        top = [self._readings[rung] for rung in sorted(self._readings)[-rules.FAILURE_SIZES :]]
+        return (
+            self.noise is not None
+            and len(top) == rules.FAILURE_SIZES
+            and all(
+                rules.underfitted(median(cell.train_errors), cell.median, self.noise, self.target)
+                for cell in top
+            )
+        )

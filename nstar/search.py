@@ -1,0 +1,143 @@
+"""The search for n*, as a pure function from a spec and finished cells to the cells to run.
+
+Each call replays the search from its start. At one d it advances in rounds, and reads only the
+cells of its own complete rounds and hints from smaller d. So its path does not depend on timing,
+on the number of workers or on what else is cached, and adding a larger d changes nothing below.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar.ladder import Climb, Reading, ladder
+from nstar.spec.sweep import SampleRange, SweepSpec
+from nstar.trials import Cell
+
+Point = tuple[int, float]
+"""A d, and n* there as far as it is known."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A finished cell's errors, by seed. A diverged trial has infinity, a lost one NaN."""
+
+    test_errors: NDArray[np.float64]
+    train_errors: NDArray[np.float64]
+
+    @cached_property
+    def reading(self) -> Reading | None:
+        """None if every trial was lost."""
+        pairs = zip(map(float, self.test_errors), map(float, self.train_errors), strict=True)
+        kept = [(test, train) for test, train in pairs if not math.isnan(test)]
+        return Reading(*zip(*kept, strict=True)) if kept else None
+
+
+def asked_cells(spec: SweepSpec, arm: str, finished: Mapping[Cell, Outcome]) -> list[Cell]:
+    """Every cell that the search has asked for so far. The arm is done when all are finished.
+
+    The list only grows as cells finish, in whatever order they do.
+    """
+    return _replay(spec, arm, finished.get)
+
+
+def expected_cells(spec: SweepSpec, arm: str, finished: Mapping[Cell, Outcome]) -> list[Cell]:
+    """A guess at the whole search, which includes ``asked_cells``. Exact for a list of n.
+
+    It is the search itself, run on with made-up errors in place of those still to come.
+    """
+    found: dict[int, float] = {}
+    asked = _replay(spec, arm, finished.get, found)
+    guesses = {d: _guess(spec, arm, d, found) for d in spec.dims_of(arm)}
+
+    def outcome(cell: Cell) -> Outcome:
+        if cell in finished:
+            return finished[cell]
+        error = spec.target_error * (guesses[cell.d] / cell.n) ** 2
+        return Outcome(np.array([error]), np.zeros(1))
+
+    return list(dict.fromkeys(asked + _replay(spec, arm, outcome)))
+
+
+def _replay(
+    spec: SweepSpec,
+    arm: str,
+    outcome: Callable[[Cell], Outcome | None],
+    found: dict[int, float] | None = None,
+) -> list[Cell]:
+    """The cells asked for. ``found`` is filled with the latest estimate of n* at each d."""
+    dims = spec.dims_of(arm)
+    cells: list[Cell] = []
+    hints: list[Point] = []
+    first_unsettled = math.inf  # the smallest d whose hint is still to come
+    for d in dims:
+        samples = spec.samples_of(arm, d)
+        if not isinstance(samples, SampleRange):
+            cells += [Cell(arm, d, n, effort) for effort in spec.efforts_of(arm) for n in samples]
+            continue
+        # Hints come from d/2 and below, so that values of d closer than that run side by side.
+        if first_unsettled <= d / 2:
+            break
+        usable = hints[: bisect_right(hints, (d / 2, math.inf))]
+        start = _extrapolate(usable, d, _likely_slope(spec, arm, d)) if usable else None
+        for effort in spec.efforts_of(arm):
+            climb = _climb(spec, arm, d, samples, start)
+            while sizes := climb.next_round():
+                batch = [Cell(arm, d, n, effort) for n in sizes]
+                cells += batch
+                outcomes = [known for cell in batch if (known := outcome(cell)) is not None]
+                if len(outcomes) < len(batch):
+                    break
+                climb.record({n: known.reading for n, known in zip(sizes, outcomes, strict=True)})
+            start = climb.estimate()
+            if effort == 1 and climb.hint is not None:
+                hints.append((d, climb.hint))
+                if found is not None:
+                    found[d] = start or climb.hint
+            elif effort == 1 and sizes:
+                first_unsettled = min(first_unsettled, d)
+            if sizes or start is None:
+                break  # the effort check starts from the finished ordinary search
+    return cells
+
+
+def _climb(spec: SweepSpec, arm: str, d: int, samples: SampleRange, start: float | None) -> Climb:
+    task = spec.task_of(arm).at(d)
+    largest = min(samples.max, task.most_samples() or samples.max)
+    return Climb(
+        sizes=ladder(min(samples.min, largest), largest),
+        start=start,
+        target=spec.target_error,
+        statistic=spec.statistic,
+        noise=task.noise if spec.arms[arm].training.gradient_trained else None,
+        whole_curve=spec.arms[arm].model.whole_curve,
+    )
+
+
+def _likely_slope(spec: SweepSpec, arm: str, d: int) -> float:
+    theory = spec.arms[arm].model.at(d).theory_exponent(spec.task_of(arm).at(d))
+    return 1.0 if theory is None else theory
+
+
+def _extrapolate(points: list[Point], d: int, likely_slope: float) -> float:
+    """n* at d from the last points below it. Over a short span their own slope counts for less."""
+    (first_d, first_n), (last_d, last_n) = points[-3:][0], points[-1]
+    run, rise = math.log(last_d / first_d), math.log(last_n / first_n)
+    doubt = 0.1
+    slope = (rise * run + doubt * likely_slope) / (run**2 + doubt)
+    return last_n * (d / last_d) ** min(max(slope, 0.0), 4.0)
+
+
+def _guess(spec: SweepSpec, arm: str, d: int, found: Mapping[int, float]) -> float:
+    """n* at d for a plan: as found, else from smaller d, else as the model expects."""
+    if d in found:
+        return found[d]
+    slope = _likely_slope(spec, arm, d)
+    if below := [point for point in found.items() if point[0] < d]:
+        return _extrapolate(below, d, slope)
+    task, model = spec.task_of(arm).at(d), spec.arms[arm].model.at(d)
+    return model.expected_samples(d, task, spec.target_error) or 50 * (d / 6) ** slope

@@ -1,0 +1,195 @@
+"""Puts the steps together: a table of trials goes in, results come out."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from numbers import Real
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+
+from nstar.errors import InputError
+from nstar.results import (
+    ArmResults,
+    ArmWarning,
+    Comparison,
+    Curve,
+    OtherTarget,
+    Results,
+    Statistic,
+    Threshold,
+    WarningCode,
+    describe_metric,
+)
+from nstar.statistics import cautions, trends
+from nstar.statistics.cells import Cells, common_metric
+from nstar.statistics.comparisons import compare_arms
+from nstar.statistics.crossings import Crossings, find_crossings
+from nstar.statistics.laws import choose_laws
+from nstar.statistics.lines import Lines, fit_lines
+from nstar.statistics.resampling import resampled_logs, seed_weights, uniform_shares
+from nstar.statistics.segments import Array
+
+OTHER_TARGETS = (0.5, 0.75, 1.5, 2.0)
+"""Multiples of the target error at which n* and the exponent are found again."""
+
+
+def analyse(table: pd.DataFrame, *, target_error: float, statistic: Statistic) -> Results:
+    """The results of a table with the columns of ``nstar.statistics.columns``.
+
+    The rows are taken to be valid and distinct. They may be in any order, and any part of a sweep.
+    """
+    check_options(target_error, statistic)
+    target = float(target_error)
+    if table.empty:
+        return Results(target_error=target, statistic=statistic)
+    cells = Cells.of(table, statistic)
+    fields, comparisons, found = (
+        _estimate(cells, target, statistic) if len(cells.n) else ({}, [], [])
+    )
+    warnings = _gravest_first(chain(found, cautions.lost_trials(cells)))
+    metric = common_metric([arm.metric for arm in cells.arms])
+    return Results(
+        target_error=target,
+        statistic=statistic,
+        metric=metric,
+        metric_description=describe_metric(metric),
+        arms={
+            arm.label: ArmResults(
+                warnings=tuple(warnings[index]),
+                priors=arm.priors,
+                theory_exponent=arm.theory_exponent,
+                metric=arm.metric,
+                **fields.get(index, {}),
+            )
+            for index, arm in enumerate(cells.arms)
+        },
+        comparisons=tuple(comparisons),
+    )
+
+
+def check_options(target_error: object, statistic: object) -> None:
+    number = isinstance(target_error, Real) and not isinstance(target_error, bool)
+    if not (number and 0 < target_error < math.inf):  # type: ignore[operator]
+        raise InputError(f"target_error must be a positive, finite number, not {target_error!r}")
+    if statistic not in get_args(Statistic):
+        raise InputError(f"statistic must be median or mean, not {statistic!r}")
+
+
+def _estimate(
+    cells: Cells, target: float, statistic: Statistic
+) -> tuple[dict[int, dict[str, Any]], list[Comparison], list[tuple[int, ArmWarning]]]:
+    """The estimated fields of each arm's results, the comparisons and the warnings."""
+    weights = seed_weights(cells)
+    draws = resampled_logs(cells.errors, weights, statistic)
+    uniform = uniform_shares(cells, weights.shape[1])
+    crossings = find_crossings(cells, target, draws, uniform)
+    points = crossings.points(cells)
+    lines = fit_lines(points, cells.series)
+    norms, norm_lines = trends.norms_at_crossings(cells, crossings, weights)
+    thresholds = _thresholds(cells, crossings, statistic, norms)
+    curves = _curves(cells, trends.error_rates(cells, crossings, draws))
+    others = [
+        _other_target(cells, other, find_crossings(cells, other, draws, uniform), statistic)
+        for factor in OTHER_TARGETS
+        if 0 < (other := float(f"{factor * target:.12g}")) < math.inf
+    ]
+
+    exponents, norm_exponents = lines.estimates(), norm_lines.estimates()
+    prefactors = _numbers(np.where(lines.fitted, np.exp(lines.intercept.clip(-700, 700)), np.nan))
+    laws, slopes = choose_laws(points, lines, cells.series), trends.local_slopes(cells, points)
+    slices = cells.series.slices
+    fields: dict[int, dict[str, Any]] = defaultdict(dict)
+    for arm, series in cells.series_of_arms(1).items():
+        fields[arm].update(
+            thresholds=thresholds[slices[series]],
+            exponent=exponents[series],
+            prefactor=prefactors[series],
+            law=laws[series],
+            local_slopes=slopes[series],
+            norm_exponent=norm_exponents[series],
+            other_targets=[other[series] for other in others],
+            curves=curves[slices[series]],
+        )
+    for arm, series in cells.series_of_arms(2).items():
+        fields[arm]["doubled_effort"] = thresholds[slices[series]]
+
+    failures = list(cautions.optimization_failures(cells, target))
+    found = [
+        *failures,
+        *cautions.effort_sensitive(cells, crossings, thresholds),
+        *cautions.censored(cells, crossings, (arm for arm, _ in failures)),
+        *cautions.diverged(cells),
+        *cautions.ridge_raised(cells),
+        *cautions.non_monotone(cells, target),
+        *cautions.poor_fits(cells, crossings, lines),
+        *cautions.few_dims(cells, crossings, lines),
+        *cautions.few_seeds(cells, crossings),
+    ]
+    return fields, compare_arms(cells, points, lines), found
+
+
+def _gravest_first(found: Iterable[tuple[int, ArmWarning]]) -> dict[int, list[ArmWarning]]:
+    codes = get_args(WarningCode)
+    warnings = defaultdict(list)
+    for arm, warning in sorted(found, key=lambda entry: codes.index(entry[1].code)):
+        warnings[arm].append(warning)
+    return warnings
+
+
+def _other_target(
+    cells: Cells, target: float, crossings: Crossings, statistic: Statistic
+) -> list[OtherTarget]:
+    """By series."""
+    thresholds = _thresholds(cells, crossings, statistic, np.full(len(cells.curves), np.nan))
+    exponents = fit_lines(crossings.points(cells), cells.series).estimates()
+    return [
+        OtherTarget(target_error=target, thresholds=tuple(thresholds[own]), exponent=exponent)
+        for own, exponent in zip(cells.series.slices, exponents, strict=True)
+    ]
+
+
+def _thresholds(
+    cells: Cells, crossings: Crossings, statistic: Statistic, norms: Array
+) -> list[Threshold]:
+    low, high = crossings.interval(cells, statistic)
+    censored = np.array([None, "above", "below"])[crossings.side]
+    columns = (cells.dims.tolist(), crossings.n.tolist(), *map(_numbers, (low, high, norms)))
+    return [
+        Threshold(d=d, n=n, low=low, high=high, param_norm=norm, censored=side)
+        for d, n, low, high, norm, side in zip(*columns, censored.tolist(), strict=True)
+    ]
+
+
+def _curves(cells: Cells, rates: Lines) -> list[Curve]:
+    columns: dict[str, Any] = {
+        "n": cells.n.tolist(),
+        "seeds": cells.seeds.tolist(),
+        "diverged": cells.diverged.tolist(),
+        "test_error": _numbers(cells.error),
+        "test_error_q25": _numbers(cells.errors.quantile(0.25)),
+        "test_error_q75": _numbers(cells.errors.quantile(0.75)),
+        "train_error": _numbers(cells.train_error),
+        "param_norm": _numbers(cells.medians["param_norm"]),
+    }
+    extras = [
+        (name, _numbers(values), cells.curves.max(np.isfinite(values)).tolist())
+        for name, values in cells.extras.items()
+    ]
+    rows = zip(cells.curves.slices, cells.dims.tolist(), rates.estimates(), strict=True)
+    return [
+        Curve(
+            d=d,
+            rate=rate,
+            extras={name: tuple(values[own]) for name, values, has in extras if has[curve]},
+            **{name: values[own] for name, values in columns.items()},
+        )
+        for curve, (own, d, rate) in enumerate(rows)
+    ]
+
+
+def _numbers(values: Array) -> list[float | None]:
+    """For strict JSON: what is not finite becomes None."""
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]

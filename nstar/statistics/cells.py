@@ -1,0 +1,186 @@
+"""A table's trials, sorted into cells and summarised."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from nstar.results import UNNAMED_METRIC, Statistic
+from nstar.statistics.columns import KNOWN, PRIOR_SEPARATOR
+from nstar.statistics.segments import Array, Segments
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One measurement of every trial, ascending within each cell."""
+
+    values: Array
+    seeds: Array
+    """Each trial's seed, as its rank among the table's seeds."""
+    cells: Segments
+
+    def quantile(self, level: float) -> Array:
+        place = (self.cells.sizes - 1) * level
+        share = place % 1
+        low = self.values[self.cells.starts + np.floor(place).astype(int)]
+        high = self.values[self.cells.starts + np.ceil(place).astype(int)]
+        with np.errstate(invalid="ignore"):
+            return np.where(low == high, low, low * (1 - share) + high * share)
+
+    def combined(self, statistic: Statistic) -> Array:
+        if statistic == "median":
+            return self.quantile(0.5)
+        with np.errstate(over="ignore"):
+            mean = self.cells.sum(self.values) / self.cells.sizes
+        # Rounding must not lift the mean of errors that all meet the target above it.
+        return np.clip(mean, self.values[self.cells.starts], self.values[self.cells.lasts])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArmContext:
+    label: str
+    metric: str
+    theory_exponent: float | None
+    priors: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cells:
+    """The cells that have a result, in order of arm, effort, d and n. Arrays are by cell.
+
+    A *curve* is the cells of one arm and effort at one d. A *series* is the curves of one arm and
+    effort.
+    """
+
+    arms: list[ArmContext]
+    lost: pd.DataFrame
+    """The arm, d and n of each lost trial."""
+    errors: Samples
+    norms: Array
+    """The parameter norm of each trial in ``errors``."""
+    arm: Array
+    effort: Array
+    d: Array
+    n: Array
+    error: Array
+    diverged: Array
+    train_error: Array
+    medians: dict[str, Array]
+    """Of ``train_error``, ``param_norm``, ``noise`` and ``gradient_trained``; NaN if unknown."""
+    extras: dict[str, Array]
+    ridge_raised: Array
+    """How many of the cell's kernel trials could not be solved at a ridge that was asked for."""
+    curves: Segments
+    series: Segments
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, statistic: Statistic) -> Self:
+        arms, arm = _arms(table)
+        effort = np.nan_to_num(_numbers(table, "effort"), nan=1).astype(np.int64)
+        d, n = (table[name].to_numpy(np.int64) for name in ("d", "n"))
+        seed = pd.factorize(table["seed"], sort=True)[0]
+        error = np.where(_in_state(table, "diverged"), np.inf, _numbers(table, "test_error"))
+        lost = np.isnan(error) | _in_state(table, "failed")
+
+        order = np.lexsort((seed, error, n, d, effort, arm))
+        order = order[~lost[order]]
+        cells = Segments.by(arm[order], effort[order], d[order], n[order])
+        errors = Samples(error[order], seed[order], cells)
+        diverged = np.isinf(errors.values)
+
+        own = "arm_order" in table
+        further = sorted(
+            name for name in table.select_dtypes("number") if own and name not in KNOWN
+        )
+        standard = ("train_error", "param_norm", "noise", "gradient_trained")
+        columns = {name: _numbers(table, name)[order] for name in (*standard, *further)}
+        if "train_error" in table:
+            columns["train_error"][diverged] = np.inf
+        columns["param_norm"][diverged] = np.nan
+        by_cell = pd.DataFrame(columns).groupby(cells.owner)
+        medians = {name: values.to_numpy() for name, values in by_cell.median().items()}
+
+        first = order[cells.starts]
+        curves = Segments.by(arm[first], effort[first], d[first])
+        return cls(
+            arms=arms,
+            lost=pd.DataFrame({"arm": arm[lost], "d": d[lost], "n": n[lost]}),
+            errors=errors,
+            norms=columns["param_norm"],
+            arm=arm[first],
+            effort=effort[first],
+            d=d[first],
+            n=n[first],
+            error=errors.combined(statistic),
+            diverged=cells.sum(diverged),
+            train_error=by_cell["train_error"].agg(statistic).to_numpy(),
+            medians={name: medians[name] for name in standard},
+            extras={name: medians[name] for name in further},
+            ridge_raised=cells.sum(_numbers(table, "failed_ridges")[order] > 0),
+            curves=curves,
+            series=Segments.by(arm[first][curves.starts], effort[first][curves.starts]),
+        )
+
+    @property
+    def seeds(self) -> Array:
+        return self.errors.cells.sizes
+
+    @property
+    def dims(self) -> Array:
+        """The d of each curve."""
+        return self.d[self.curves.starts]
+
+    def series_of_arms(self, effort: int) -> dict[int, int]:
+        """The series of each arm that has one at this effort."""
+        first = self.curves.starts[self.series.starts]
+        chosen = np.flatnonzero(self.effort[first] == effort)
+        return dict(zip(self.arm[first][chosen].tolist(), chosen.tolist(), strict=True))
+
+
+def _numbers(table: pd.DataFrame, name: str) -> Array:
+    if name not in table:
+        return np.full(len(table), np.nan)
+    return table[name].to_numpy(np.float64, na_value=np.nan)
+
+
+def _in_state(table: pd.DataFrame, state: str) -> Array:
+    if "state" not in table:
+        return np.zeros(len(table), dtype=bool)
+    return table["state"].isin([state]).to_numpy()
+
+
+def _arms(table: pd.DataFrame) -> tuple[list[ArmContext], Array]:
+    """The arms in the order of the results, and each row's index among them."""
+    codes, labels = pd.factorize(table["arm"].astype(str), sort=True)
+    places = np.full(len(labels), np.inf)
+    np.fmin.at(places, codes, _numbers(table, "arm_order"))
+    order = np.argsort(places, kind="stable")
+
+    def distinct(name: str) -> list[list[str]]:
+        found: list[list[str]] = [[] for _ in labels]
+        if name in table:
+            pairs = pd.DataFrame({"arm": codes, "value": table[name].array})
+            for code, value in pairs.dropna().drop_duplicates().itertuples(index=False):
+                found[code] += [str(value)] if str(value) else []
+        return found
+
+    metrics, slopes, priors = map(distinct, ("metric", "theory_exponent", "priors"))
+    arms = [
+        ArmContext(
+            label=labels[code],
+            metric=common_metric(metrics[code]),
+            theory_exponent=_only_number(slopes[code]),
+            priors=tuple(sorted({s for text in priors[code] for s in text.split(PRIOR_SEPARATOR)})),
+        )
+        for code in order.tolist()
+    ]
+    return arms, np.argsort(order)[codes]
+
+
+def _only_number(texts: list[str]) -> float | None:
+    return float(texts[0]) if len(texts) == 1 and np.isfinite(float(texts[0])) else None
+
+
+def common_metric(metrics: list[str]) -> str:
+    return "mixed" if len(set(metrics)) > 1 else next(iter(metrics), UNNAMED_METRIC)

@@ -1,0 +1,216 @@
+"""A user's data file as inputs and labels. The API measures it, and workers learn from it."""
+
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar.errors import InputError
+from nstar.tables.limits import Limit
+from nstar.tables.numbers import MISSING, Numbers, Values, read_numbers
+from nstar.tables.reading import read_table
+from nstar.tables.table import Table, listed, name_key, quoted
+
+MOST_CATEGORIES = 100
+INDEX_NAME = re.compile(r"|unnamed: \d+|__index_level_\d+__|index|row|#", re.IGNORECASE)
+ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid))|.*[a-z]I[dD]")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Dataset:
+    x: Values
+    """``[rows, features]``, NaN where a value is missing."""
+    y: Values
+    """The target, or the number of each row's class."""
+    classes: int | None
+    """None for regression."""
+    notes: tuple[str, ...] = ()
+    """What was done to the file's content on the way, as sentences."""
+
+
+def read_dataset(
+    data: bytes,
+    *,
+    target: str,
+    features: Sequence[str] | None,
+    ignore: Sequence[str],
+    classify: bool | None,
+    drop_incomplete: bool,
+    max_bytes: int,
+) -> Dataset:
+    """``classify`` left as None is true for a target of text."""
+    if _is_npz(data):
+        if features or ignore:
+            raise InputError("an .npz has no column names, so `features` and `ignore` cannot apply")
+        dataset = _from_arrays(data, target, classify, Limit(max_bytes))
+    else:
+        wanted = {name_key(name) for name in (target, *(features or ()), *ignore)}
+        table = read_table(data, recognises=lambda c: name_key(c) in wanted, max_bytes=max_bytes)
+        dataset = _from_table(table, target, features, ignore, classify, Limit(max_bytes))
+    return _complete(dataset, target, drop_incomplete)
+
+
+def _is_npz(data: bytes) -> bool:
+    # A zip file opens with its first member's name, 30 bytes in.
+    length = int.from_bytes(data[26:28], "little")
+    return data.startswith(b"PK\x03\x04") and data[30 : 30 + length].endswith(b".npy")
+
+
+def _from_arrays(data: bytes, target: str, classify: bool | None, limit: Limit) -> Dataset:
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            limit.check_bytes(sum(m.file_size for m in arrays.zip.infolist()), unpacked=True)
+            inputs = next((name for name in ("x", "X", "data") if name in arrays.files), None)
+            if inputs is None or target not in arrays.files:
+                raise InputError(
+                    f"the .npz needs the arrays 'x' and {quoted(target)}; "
+                    f"it has {listed(map(quoted, arrays.files))}"
+                )
+            x, y = arrays[inputs], arrays[target]
+    except InputError:
+        raise
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"the .npz is damaged, or holds Python objects ({error})") from None
+    if x.ndim == 0 or x.size == 0 or y.shape not in {(len(x),), (len(x), 1)}:
+        raise InputError(f"x is {x.shape} and {target} is {y.shape}; give one label for each row")
+    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufUS":
+        raise InputError(f"x must hold real numbers, and {target} numbers or text")
+    limit.check_bytes(x.size * 4, unpacked=True)
+    x, y = x.reshape(len(x), -1).astype(np.float64), y.ravel()
+    is_text = y.dtype.kind in "US"
+    y = (np.unique(y, return_inverse=True)[1] if is_text else y).astype(np.float64)
+    if (infinite := np.isinf(x).any(axis=1) | np.isinf(y)).any():
+        raise InputError(f"row {infinite.argmax()} of the .npz holds an infinity")
+    y, classes = _labels(y, target, is_text, classify)
+    return Dataset(x=x, y=y, classes=classes)
+
+
+def _from_table(
+    table: Table,
+    target: str,
+    features: Sequence[str] | None,
+    ignore: Sequence[str],
+    classify: bool | None,
+    limit: Limit,
+) -> Dataset:
+    label = _find(table, target)
+    unused = {label, *(_find(table, name) for name in ignore)}
+    chosen = [_find(table, name) for name in features] if features else range(len(table.names))
+    columns = [column for column in dict.fromkeys(chosen) if column not in unused]
+    labels, *inputs = read_numbers(table, [label, *columns])
+    blocks, identifiers, encoded = [], [], []
+    for column, numbers in zip(columns, inputs, strict=True):
+        name = table.names[column]
+        values, is_text = _values(table, column, numbers)
+        if np.isnan(values).all() or (not features and _identifies(name, values, is_text)):
+            identifiers += [quoted(name)] if name else []
+        elif is_text:
+            blocks.append(_one_hot(values, name))
+            encoded.append(f"{quoted(name)} ({blocks[-1].shape[1]})")
+            limit.check_shape(len(table), sum(block.shape[1] for block in blocks))
+        else:
+            blocks.append(values[:, None])
+    if not blocks:
+        raise InputError(f"the table has no rows, or no feature besides {quoted(target)}")
+    notes = []
+    if identifiers:
+        notes.append(f"Left out as identifiers or empty: {listed(identifiers)}.")
+    if encoded:
+        notes.append(f"Text columns became features of 0 or 1: {listed(encoded)}.")
+    values, is_text = _values(table, label, labels)
+    y, classes = _labels(values, target, is_text, classify)
+    return Dataset(x=np.hstack(blocks), y=y, classes=classes, notes=tuple(notes))
+
+
+def _find(table: Table, name: str) -> int:
+    found = [i for i, own in enumerate(table.names) if own == name] or [
+        i for i, own in enumerate(table.names) if name_key(own) == name_key(name)
+    ]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} columns are called {quoted(name)}; rename all but one")
+    if not found:
+        close = get_close_matches(name, table.names, n=1)
+        hint = f"did you mean {quoted(close[0])}?" if close else _has(table.names)
+        raise InputError(f"the table has no column {quoted(name)}; {hint}")
+    return found[0]
+
+
+def _has(names: Collection[str]) -> str:
+    return f"it has {listed(map(quoted, names))}"
+
+
+def _values(table: Table, column: int, numbers: Numbers) -> tuple[Values, bool]:
+    """The numbers, or for text the rank of each cell among the distinct ones; NaN if missing."""
+    if numbers.unreadable.sum() <= np.count_nonzero(~np.isnan(numbers.values)):
+        reason = "in a column of numbers; correct or empty the cell, or `ignore` the column"
+        table.refuse(numbers.unreadable | np.isinf(numbers.values), column, reason)
+        return numbers.values, False
+    codes, texts = table.text(column)
+    # Among words, "none" and "-" are categories like any other.
+    absent = {
+        t for t in texts if re.fullmatch(MISSING, t.lower()) and t.lower() not in ("none", "-")
+    }
+    ranks = {text: rank for rank, text in enumerate(sorted(set(texts) - absent))}
+    return np.array([ranks.get(text, np.nan) for text in texts], dtype=np.float64)[codes], True
+
+
+def _identifies(name: str, values: Values, is_text: bool) -> bool:
+    """An identifier is no feature: in a file sorted by label, it gives the label away."""
+    if INDEX_NAME.fullmatch(name) and not (values % 1).any():
+        return True
+    distinct = len(np.unique(values))
+    if is_text:
+        return distinct > max(0.9 * len(values), 10)
+    counts_rows = values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+    return counts_rows or (ID_NAME.fullmatch(name) is not None and distinct > 0.5 * len(values))
+
+
+def _one_hot(ranks: Values, name: str) -> Values:
+    count = int(np.nanmax(ranks)) + 1
+    if count > MOST_CATEGORIES:
+        raise InputError(
+            f"the text column {quoted(name)} has {count:,} different values, and the most is "
+            f"{MOST_CATEGORIES}; turn it into numbers, or add it to `ignore`"
+        )
+    if count <= 2:
+        return ranks[:, None]
+    return np.where(np.isnan(ranks)[:, None], np.nan, ranks[:, None] == np.arange(count))
+
+
+def _labels(
+    y: Values, target: str, is_text: bool, classify: bool | None
+) -> tuple[Values, int | None]:
+    known = ~np.isnan(y)
+    distinct = np.unique(y[known])
+    if len(distinct) < 2:
+        raise InputError(f"the target {quoted(target)} never varies, so there is nothing to learn")
+    if not (is_text if classify is None else classify):
+        if is_text and len(distinct) > 2:
+            raise InputError(f"the target {quoted(target)} is text; set `classify: true`")
+        return y, None
+    if len(distinct) > MOST_CATEGORIES:
+        raise InputError(
+            f"the target {quoted(target)} has {len(distinct):,} different values, and the most "
+            f"classes is {MOST_CATEGORIES}"
+        )
+    return np.where(known, np.searchsorted(distinct, y), np.nan), len(distinct)
+
+
+def _complete(dataset: Dataset, target: str, drop_incomplete: bool) -> Dataset:
+    notes = list(dataset.notes)
+    keep: NDArray[np.bool_] = ~np.isnan(dataset.y)
+    if unlabelled := np.count_nonzero(~keep):
+        notes.append(f"Rows left out for want of {quoted(target)}: {unlabelled:,}.")
+    incomplete = keep & np.isnan(dataset.x).any(axis=1)
+    if count := np.count_nonzero(incomplete):
+        fate = "left out" if drop_incomplete else "filled in with the training rows' mean"
+        notes.append(f"Rows with missing values, {fate}: {count:,}.")
+    if drop_incomplete:
+        keep &= ~incomplete
+    return replace(dataset, x=dataset.x[keep], y=dataset.y[keep], notes=tuple(notes))

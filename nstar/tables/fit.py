@@ -1,0 +1,29 @@
+"""Exponents for trials that were run elsewhere."""
+
+from collections.abc import Mapping
+
+from nstar.results import Results, Statistic
+from nstar.statistics.analysis import analyse
+from nstar.tables.reading import TableSource
+from nstar.tables.trials import read_trials
+
+
+def fit(
+    source: TableSource,
+    *,
+    target_error: float,
+    statistic: Statistic = "median",
+    columns: Mapping[str, str] | None = None,
+) -> Results:
+    """Estimate n* at each d, and each arm's exponent, from a table with a row for each trial.
+
+    ``source`` is a DataFrame, or the path or the bytes of a CSV, TSV, xlsx or Parquet file, with
+    the columns ``arm``, ``d``, ``n``, ``seed`` and ``test_error``. Exports of MLflow and Ray Tune
+    are read as they are. ``columns`` names any column that is called something else, as in
+    ``{"test_error": "val_mse"}``.
+
+    Raises :class:`nstar.errors.InputError`, naming the row or the cause, for a table that is wrong
+    or ambiguous.
+    """
+    trials = read_trials(source, columns=columns)
+    return analyse(trials, target_error=target_error, statistic=statistic)

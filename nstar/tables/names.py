@@ -1,0 +1,127 @@
+"""Which of a table's columns holds which of a trial's values."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+import pyarrow.compute as pc
+
+from nstar.errors import InputError
+from nstar.statistics.columns import CONTEXT, MEASURED
+from nstar.tables.table import Table, listed, name_key, quoted, strings
+
+SYNONYMS = {
+    "arm": ("model", "model_name", "method", "learner", "architecture", "arch", "algorithm"),
+    "d": ("dim", "dims", "dimension", "input_dim", "input_dimension", "n_features"),
+    "n": ("n_train", "train_size", "samples", "n_samples", "num_samples", "sample_size"),
+    "seed": ("random_seed", "random_state", "repeat", "repetition", "replicate", "rep"),
+    "test_error": ("test_err", "test_mse", "test_loss"),
+    "train_error": ("train_err", "training_error", "train_mse"),
+    "state": ("status",),
+}
+FIELDS = (*MEASURED, *CONTEXT)
+NEEDED = ("d", "n", "test_error")
+OWN_ONLY = ("engine", "device", "metric", "noise")
+"""Common words, which mean what nstar means by them only in a sweep's own table."""
+
+_MEANINGS = {name_key(field): (field, 0) for field in FIELDS} | {
+    name_key(synonym): (field, 1) for field, synonyms in SYNONYMS.items() for synonym in synonyms
+}
+# As MLflow, Ray Tune, Weights & Biases, Optuna and scikit-learn export them.
+_PREFIX = re.compile(r"(params?|metrics|tags|config|summary|user_attrs)[./_:]", re.IGNORECASE)
+
+
+class Names:
+    """The user's own choice of columns, and the usual names for the rest."""
+
+    def __init__(self, chosen: Mapping[str, str] | None) -> None:
+        self._chosen: dict[str, str] = {}
+        for field, name in (chosen or {}).items():
+            if field not in FIELDS and name in FIELDS:  # the direction of DataFrame.rename
+                field, name = name, field
+            if field not in FIELDS:
+                raise InputError(
+                    f"{quoted(field)} is not a column of a trials table; "
+                    f"choose among {listed(MEASURED[:8])}"
+                )
+            self._chosen[field] = name
+        self._keys = {
+            name_key(p) for name in self._chosen.values() for p in (name, *name.split("+"))
+        }
+
+    def recognises(self, cell: str) -> bool:
+        if len(cell) > 200:
+            return False
+        return _meaning(cell) is not None or any(key in self._keys for key in _keys(cell))
+
+    def locate(self, table: Table) -> dict[str, list[int]]:
+        """Each field's column. Only ``arm`` may have several, which the user joins with ``+``."""
+        found = {field: _named(table, field, name) for field, name in self._chosen.items()}
+        taken = {column for columns in found.values() for column in columns}
+        ranked: dict[str, dict[tuple[int, int], list[int]]] = {}
+        for column, name in enumerate(table.names):
+            if column not in taken and (meaning := _meaning(name)) and meaning[0] not in found:
+                ranked.setdefault(meaning[0], {}).setdefault(meaning[1], []).append(column)
+        for field, ranks in ranked.items():
+            if field not in OWN_ONLY or "gradient_trained" in ranked:
+                found[field] = [_only(table, field, ranks[min(ranks)])]
+        if missing := [field for field in NEEDED if field not in found]:
+            raise InputError(
+                f"the table has no column for {listed(missing)}; its columns are "
+                f"{listed(map(quoted, table.names), 30)}. {how_to_map(missing[0])}"
+            )
+        return found
+
+
+def how_to_map(field: str, name: str = "NAME") -> str:
+    return f"Choose with --column {field}={name}, or in Python columns={{{field!r}: {name!r}}}"
+
+
+def _keys(name: str) -> list[str]:
+    """The name's key, then that without an exporter's prefix, then its last part alone."""
+    prefix = _PREFIX.match(name)
+    if prefix is None:
+        return [name_key(name)]
+    rest = name[prefix.end() :]
+    return [name_key(name), name_key(rest), name_key(re.split(r"[./]", rest)[-1])]
+
+
+@lru_cache(maxsize=4096)
+def _meaning(name: str) -> tuple[str, tuple[int, int]] | None:
+    """The field that a name stands for, and how far it is from that field's own name."""
+    if name in FIELDS:
+        return name, (0, -1)
+    for distance, key in enumerate(_keys(name)):
+        if key in _MEANINGS:
+            field, synonym = _MEANINGS[key]
+            return field, (synonym, distance)
+    return None
+
+
+def _named(table: Table, field: str, name: str) -> list[int]:
+    columns = [i for i, own in enumerate(table.names) if own == name] or [
+        i for i, own in enumerate(table.names) if name_key(name) in _keys(own)
+    ]
+    if columns:
+        return [_only(table, field, columns)]
+    if field == "arm" and "+" in name:
+        return [column for part in name.split("+") for column in _named(table, field, part)]
+    raise InputError(
+        f"the table has no column {quoted(name)} to read {field} from; "
+        f"its columns are {listed(map(quoted, table.names), 30)}"
+    )
+
+
+def _only(table: Table, field: str, columns: list[int]) -> int:
+    """Several columns may answer to one name, as long as they agree."""
+    first, *others = columns
+    for other in others:
+        same = pc.equal(strings(table.columns[first]), strings(table.columns[other]))
+        if pc.all(same).as_py() is False:
+            names = table.names[first], table.names[other]
+            remedy = "Rename one" if names[0] == names[1] else how_to_map(field, names[0])
+            raise InputError(
+                f"the columns {quoted(names[0])} and {quoted(names[1])} could both be {field}, and "
+                f"they differ. {remedy}"
+            )
+    return first

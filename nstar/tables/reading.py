@@ -1,0 +1,82 @@
+"""The one way in for tables. The content tells the format; a file's name is never trusted."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from nstar.errors import InputError
+from nstar.tables.delimited import read_delimited
+from nstar.tables.limits import Limit
+from nstar.tables.table import Recogniser, Table
+from nstar.tables.typed import read_frame, read_parquet
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TableSource: TypeAlias = "str | os.PathLike[str] | bytes | pd.DataFrame"
+
+COMPRESSED: dict[bytes, Callable[[io.BytesIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+
+
+def read_table(source: TableSource, *, recognises: Recogniser, max_bytes: int) -> Table:
+    """Read a path, the bytes of a file, or a DataFrame.
+
+    ``recognises`` knows the names that the caller needs, and so tells the header from a title,
+    the right separator from a wrong one, and the sheet of data from a sheet of notes.
+    """
+    limit = Limit(max_bytes)
+    if isinstance(source, str | os.PathLike):
+        source = _content(Path(source), limit)
+    if not isinstance(source, bytes):
+        import pandas as pd
+
+        if not isinstance(source, pd.DataFrame):
+            raise InputError(
+                f"a table is a path, bytes or a DataFrame, not {type(source).__name__}"
+            )
+        return read_frame(source)
+    limit.check_bytes(len(source))
+    data = _unpacked(source, limit)
+    if data.startswith(b"PAR1"):
+        return read_parquet(data, limit)
+    if data.startswith(b"PK\x03\x04"):
+        from nstar.tables.workbook import read_workbook
+
+        return read_workbook(data, recognises, limit)
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError("this workbook is an old .xls or has a password; save it as xlsx or CSV")
+    return read_delimited(data, recognises, limit)
+
+
+def _content(path: Path, limit: Limit) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            limit.check_bytes(os.fstat(file.fileno()).st_size)
+            return file.read(limit.max_bytes + 1)  # a pipe declares no size
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)[:300]}: {error.strerror}") from None
+
+
+def _unpacked(data: bytes, limit: Limit) -> bytes:
+    for magic, opened in COMPRESSED.items():
+        if data.startswith(magic):
+            try:
+                with opened(io.BytesIO(data)) as file:
+                    data = file.read(limit.max_bytes + 1)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise InputError(f"the compressed file is damaged ({error})") from None
+            limit.check_bytes(len(data), unpacked=True)
+            break
+    return data

@@ -1,0 +1,190 @@
+"""From any table to a table of trials, or to a message that names the row at fault."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nstar.errors import InputError
+from nstar.settings import load_settings
+from nstar.statistics.columns import TEXT
+from nstar.tables.names import FIELDS, Names, how_to_map
+from nstar.tables.numbers import Numbers, read_numbers
+from nstar.tables.reading import TableSource, read_table
+from nstar.tables.table import Flags, Table, listed, name_key, quoted, strings
+
+ONLY_ARM = "model"
+LARGEST_COUNT = 2**53
+LOST = re.compile(
+    r"fail(ed|ure)?|lost|error(ed)?|crashed|killed|cancell?ed|running|scheduled|pending|waiting",
+    re.IGNORECASE,
+)
+"""Any other state leaves the verdict to the trial's test error."""
+
+
+def read_trials(
+    source: TableSource, *, columns: Mapping[str, str] | None = None, max_bytes: int | None = None
+) -> pd.DataFrame:
+    """The trials in ``source``, checked, under nstar's own column names."""
+    names = Names(columns)
+    max_bytes = max_bytes or load_settings().max_table_bytes
+    table = read_table(source, recognises=names.recognises, max_bytes=max_bytes)
+    found = names.locate(table)
+    place = {field: where[0] for field, where in found.items()}
+    trials = pd.DataFrame(_values(table, place | _extras(table, place)))
+    # A parent run, or one that died before it logged anything, is not a trial.
+    is_trial = (trials["test_error"].notna() | trials[["d", "n"]].notna().all(axis=1)).to_numpy()
+    table, trials = table.where(is_trial), trials[is_trial].reset_index(drop=True)
+
+    _check_numbers(table, trials, place)
+    trials = trials.astype({field: "int64" for field in ("d", "n", "effort") if field in trials})
+    trials["arm"] = _arms(table, found.get("arm", []))
+    trials["seed"] = _seeds(table, place["seed"], trials["seed"]) if "seed" in place else 0
+    trials["state"] = _states(trials)
+    trials = _without_repeats(table, trials, found)
+    if "arm_order" not in trials:  # a sweep's own table gives that sweep's results, however few
+        _check_enough(trials)
+    return trials[[*(f for f in FIELDS if f in trials), *(c for c in trials if c not in FIELDS)]]
+
+
+def _extras(table: Table, place: Mapping[str, int]) -> dict[str, int]:
+    """A sweep's further measurements, which it writes between ``device`` and ``arm_order``."""
+    if "arm_order" not in place or "device" not in place:
+        return {}
+    low, high = sorted((place["device"], place["arm_order"]))
+    restyled = table.names[place["arm_order"]] != "arm_order"
+    return {
+        name.lower().replace(" ", "_") if restyled else name: column
+        for column, name in enumerate(table.names)
+        if low < column < high and name and column not in place.values()
+    }
+
+
+def _values(table: Table, place: Mapping[str, int]) -> dict[str, Any]:
+    numeric = {field: column for field, column in place.items() if field not in TEXT}
+    counts = [numeric[field] for field in ("d", "n", "seed") if field in numeric]
+    numbers: list[Numbers] = read_numbers(table, list(numeric.values()), whole=counts)
+    values: dict[str, Any] = {}
+    for (field, column), read in zip(numeric.items(), numbers, strict=True):
+        if field != "seed":
+            table.refuse(read.unreadable, column, "which is not a number")
+        values[field] = read.values
+    for field in place.keys() - numeric.keys() - {"arm"}:
+        values[field] = _text(table, place[field])
+    return values
+
+
+def _text(table: Table, column: int) -> pd.Series:
+    codes, labels = table.text(column)
+    return (
+        pd.Series([label or None for label in labels], dtype=object)
+        .take(codes)
+        .reset_index(drop=True)
+    )
+
+
+def _check_numbers(table: Table, trials: pd.DataFrame, place: Mapping[str, int]) -> None:
+    for field in ("d", "n"):
+        values = trials[field].to_numpy()
+        table.refuse(
+            ~_whole(values) | (values < 1), place[field], "but must be a whole number from 1"
+        )
+    for field in place.keys() & {"test_error", "train_error", "param_norm"}:
+        table.refuse(trials[field].to_numpy() < 0, place[field], "but cannot be negative")
+    if "effort" in place:
+        trials["effort"] = trials["effort"].fillna(1)
+        reason = "but must be 1, or 2 in an effort check"
+        table.refuse(~trials["effort"].isin([1, 2]).to_numpy(), place["effort"], reason)
+
+
+def _whole(values: Any) -> Flags:
+    return (np.abs(values) < LARGEST_COUNT) & (np.floor(values) == values)
+
+
+def _arms(table: Table, columns: list[int]) -> pd.Series | str:
+    if not columns:
+        return ONLY_ARM
+    parts = [_text(table, column) for column in columns]
+    table.refuse(parts[0].isna().to_numpy(), columns[0], "but every trial needs an arm")
+    arms = parts[0]
+    for column, part in zip(columns[1:], parts[1:], strict=True):
+        name = re.split(r"[./]", table.names[column])[-1]
+        arms = arms.where(part.isna(), arms + f", {name}=" + part.fillna(""))
+    return arms
+
+
+def _seeds(table: Table, column: int, numbers: pd.Series) -> pd.Series:
+    """Whole numbers where they all are; otherwise text, such as a trial's id."""
+    if _whole(numbers.to_numpy()).all():
+        return numbers.astype("int64")
+    seeds = _text(table, column)
+    table.refuse(seeds.isna().to_numpy(), column, "but every trial needs a seed")
+    return seeds
+
+
+def _states(trials: pd.DataFrame) -> Any:
+    """Sets the errors to agree: infinite if a trial diverged, and NaN if it was lost."""
+    if "state" in trials:
+        words = trials["state"].dropna().unique()
+        diverged = trials["state"].isin([word for word in words if name_key(word) == "diverged"])
+        trials.loc[diverged, "test_error"] = np.inf
+        lost = trials["state"].isin([word for word in words if LOST.fullmatch(word)])
+        trials.loc[lost, "test_error"] = np.nan
+    errors = trials["test_error"].to_numpy()
+    return np.array(["done", "diverged", "failed"], dtype=object)[
+        np.isinf(errors) + 2 * np.isnan(errors)
+    ]
+
+
+def _without_repeats(
+    table: Table, trials: pd.DataFrame, found: Mapping[str, list[int]]
+) -> pd.DataFrame:
+    """A lost trial gives way to its rerun. Two results for one trial are refused."""
+    key = [field for field in ("arm", "d", "n", "seed", "effort") if field in trials]
+    shared = trials[trials.duplicated(key, keep=False)].sort_values("state", kind="stable")
+    repeats = shared[shared.duplicated(key)]
+    clashes = repeats[repeats["state"] != "failed"]
+    if clashes.empty:
+        return trials.drop(repeats.index).reset_index(drop=True)
+    trial = clashes.loc[clashes.index.min()]
+    twins = shared.index[(shared[key] == trial[key]).all(axis=1) & (shared["state"] != "failed")]
+    first, second = sorted(twins)[:2]
+    what = ", ".join(f"{f}={trial[f]}" for f in ("arm", "d", "n", "seed") if f in found)
+    total = f" (repeats in all: {len(clashes):,})" if len(clashes) > 1 else ""
+    raise InputError(
+        f"rows {table.rows[first]} and {table.rows[second]} are a repeated trial: "
+        f"{what[:300]}{total}. {_remedy(table, found, first, second)}"
+    )
+
+
+def _remedy(table: Table, found: Mapping[str, list[int]], first: int, second: int) -> str:
+    used = {column for columns in found.values() for column in columns}
+    differing = [
+        quoted(name)
+        for column, name in enumerate(table.names)
+        if name and column not in used
+        if len(strings(table.columns[column].take([first, second])).unique()) > 1
+    ]
+    differ = f"They differ in {listed(differing)}. " if differing else ""
+    for field in ("seed", "arm"):
+        if field not in found:
+            return (
+                f"The table has no {field} column to tell them apart. {differ}{how_to_map(field)}"
+            )
+    if differing:
+        arm = "+".join([*(table.names[column] for column in found["arm"]), "NAME"])
+        return f"{differ}Keep one, or make that column part of the arm. {how_to_map('arm', arm)}"
+    return "Keep one of them, or give each its own seed"
+
+
+def _check_enough(trials: pd.DataFrame) -> None:
+    if trials.empty:
+        raise InputError("the table has a header and no trials")
+    if trials["test_error"].isna().all():
+        raise InputError("no trial has a test_error: every one is empty, or its run failed")
+    if trials["d"].nunique() == 1:
+        raise InputError(
+            f"the table has only one d ({trials['d'].iloc[0]}); an exponent needs at least two"
+        )

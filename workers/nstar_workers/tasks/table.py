@@ -1,0 +1,100 @@
+"""The rows of a user's file, split and scaled for one seed."""
+
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar.data_files import verified
+from nstar.errors import InputError
+from nstar.spec.table import TableTask
+from nstar.tables.dataset import Dataset
+from nstar_workers.streams import Purpose, stream
+from nstar_workers.tasks.source import Floats, Samples, mean_squared_error
+
+
+def source(task: TableTask, *, d: int, root_seed: int, seed: int) -> "Rows":
+    path = verified(task.file, task.sha256)
+    if task.shape is None:
+        raise InputError(f"{task.file!r} has not been measured; admit the spec before running it")
+    return Rows(task, _dataset(task.model_copy(update={"noise": 0.0}), path), d, root_seed, seed)
+
+
+@lru_cache(maxsize=2)
+def _dataset(task: TableTask, path: Path) -> Dataset:
+    return task.read(path)
+
+
+class Rows:
+    """The split depends on the seed alone, so that every d and arm is tested on the same rows.
+
+    Means and scales come from all the training rows, whatever n is, so that training sets nest.
+    Two classes are labelled -1 and 1, and more by one-hot rows less their mean.
+    """
+
+    def __init__(self, task: TableTask, data: Dataset, d: int, root_seed: int, seed: int) -> None:
+        self._task, self._data, self._d = task, data, d
+        self._root_seed, self._seed = root_seed, seed
+        split = stream(root_seed, Purpose.TARGET, 0, seed)
+        order = split.permutation(len(data.y))
+        self._test_rows, self._train_rows = np.split(order, [task.default_test_samples()])
+        count = data.x.shape[1]
+        self._features = (split.permutation(count) if task.take == "random" else np.arange(count))[
+            :d
+        ]
+
+    def train(self, n: int) -> Samples:
+        if n > len(self._train_rows):
+            raise InputError(f"n={n}, but the data has {len(self._train_rows)} training rows")
+        x, y = self._samples(self._train_rows[:n], Purpose.TRAIN)
+        if self._task.noise:
+            y = y + self._task.noise * self._stream(Purpose.NOISE).standard_normal(n)
+        return Samples(x, y)
+
+    def test(self, count: int) -> Samples:
+        return self._samples(self._test_rows[:count], Purpose.TEST)
+
+    def validation(self, count: int) -> Samples:
+        raise InputError("a table has no rows set aside for an oracle's choice")
+
+    def error(self, predicted: Floats, labels: Floats) -> float:
+        if self._data.classes is None:
+            return mean_squared_error(predicted, labels)
+        if not np.isfinite(predicted).all():
+            return float("inf")
+        if labels.ndim == 1:
+            return float(np.mean((predicted > 0) != (labels > 0)))
+        return float(np.mean(predicted.argmax(axis=1) != labels.argmax(axis=1)))
+
+    def _samples(self, rows: NDArray[np.intp], purpose: Purpose) -> Samples:
+        x = self._data.x[np.ix_(rows, self._features)]
+        mean, scale = self._feature_moments
+        x = np.where(np.isnan(x), mean, x)
+        if self._task.standardize:
+            x = (x - mean) / scale
+        noise = self._stream(purpose).standard_normal((len(rows), self._d - x.shape[1]))
+        return Samples(np.hstack([x, noise]), self._labels(self._data.y[rows]))
+
+    def _labels(self, y: Floats) -> Floats:
+        classes = self._data.classes
+        if classes is None:
+            mean, scale = _moments(self._data.y[self._train_rows, None])
+            return (y - mean) / scale
+        return 2 * y - 1 if classes == 2 else (y[:, None] == np.arange(classes)) - 1 / classes
+
+    @cached_property
+    def _feature_moments(self) -> tuple[Floats, Floats]:
+        return _moments(self._data.x[np.ix_(self._train_rows, self._features)])
+
+    def _stream(self, purpose: Purpose) -> np.random.Generator:
+        return stream(self._root_seed, purpose, self._d, self._seed)
+
+
+def _moments(x: Floats) -> tuple[Floats, Floats]:
+    """Each column's mean and standard deviation over its known values; 1 for one that is flat."""
+    known = ~np.isnan(x)
+    count = np.maximum(known.sum(axis=0), 1)
+    mean = x.sum(axis=0, where=known) / count
+    scale = np.sqrt(np.square(x - mean).sum(axis=0, where=known) / count)
+    return mean, np.where(scale > 1e-12 * np.abs(mean), scale, 1.0)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nstar.results import Results, Statistic
-from nstar.statistics.analysis import analyse
+from nstar.statistics.analysis import analyse, check_options
 from nstar.tables.reading import TableSource
 from nstar.tables.trials import read_trials
 
@@ -25,5 +25,6 @@ def fit(
     Raises :class:`nstar.errors.InputError`, naming the row or the cause, for a table that is wrong
     or ambiguous.
     """
+    check_options(target_error, statistic)
     trials = read_trials(source, columns=columns)
     return analyse(trials, target_error=target_error, statistic=statistic)

@@ -1,0 +1,186 @@
+"""Charts of an estimate against d, with intervals, bounds as arrows, and a name on each line."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from numpy.typing import NDArray
+
+from nstar.report.canvas import COLOURS, FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet
+from nstar.results import Censoring
+
+LEFT, TOP, BOTTOM = 0.78, 0.14, 0.56
+PLOT_WIDTH, PLOT_HEIGHT = 4.15, 3.2
+LINE = 0.145
+"""The height of a line of a name, in inches."""
+CHARACTER = 0.068
+DOTTED: dict[str, Any] = {"lw": 1.1, "linestyle": (0, (0.5, 2.5)), "dash_capstyle": "round"}
+ROOMY = 7
+"""With more series than this, each name gets one line."""
+
+
+class Point(NamedTuple):
+    d: int
+    value: float
+    low: float | None
+    high: float | None
+    censored: Censoring | None
+
+
+class PowerLaw(NamedTuple):
+    prefactor: float
+    exponent: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    name: str
+    points: Sequence[Point]
+    place: int
+    """Chooses the colour and the marker."""
+    details: Sequence[str] = ()
+    """Lines under the name."""
+    brief: str = ""
+    """What stands after the name where there is no room for the details."""
+    fit: PowerLaw | None = None
+    theory_exponent: float | None = None
+    guides: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    """Named values that theory gives, by d."""
+
+    @property
+    def colour(self) -> str:
+        return COLOURS[self.place % len(COLOURS)]
+
+    @property
+    def marker(self) -> str:
+        return MARKERS[self.place % len(MARKERS)]
+
+
+def chart(
+    series: Sequence[Series], *, quantity: str, notes: Sequence[str], level: float | None = None
+) -> Sheet:
+    """``level`` is a value to mark with a rule."""
+    names = [
+        [one.name, *one.details] if len(series) <= ROOMY else [f"{one.name}  {one.brief}"]
+        for one in series
+    ]
+    height = max(PLOT_HEIGHT, sum(map(_height, names)))
+    longest = max((len(line) for lines in names for line in lines), default=0)
+    width = min(PLOT_WIDTH + 0.6, max(3.0, WIDTH - LEFT - 0.3 - CHARACTER * longest))
+    figure = sheet(TOP + height + BOTTOM, notes)
+    axes = figure.place(LEFT, TOP, width, height)
+    figure.write(LEFT + width / 2, TOP + height + 0.33, "input dimension d", ha="center")
+    figure.write(0.18, TOP + height / 2, quantity, ha="center", rotation=90)
+    if not series:
+        axes.set(xticks=[], yticks=[])
+        figure.write(LEFT + width / 2, TOP + height / 2, "No trial has a result.", ha="center")
+        return figure
+
+    points = [point for one in series for point in one.points]
+    dims = sorted({point.d for point in points})
+    # One very wide interval may leave the chart, so that it does not flatten everything else.
+    ends = [min(max(end, p.value / 5), p.value * 5) for p in points for end in p[1:4] if end]
+    ends += [value for one in series for guide in one.guides.values() for value in guide.values()]
+    log_axis(axes.xaxis, *padded(dims, 0.04), most=14, at=dims)
+    log_axis(axes.yaxis, *padded([*ends, *([level] if level else [])], 0.08), most=8)
+    if level:
+        axes.axhline(level, color=FAINT, linewidth=0.7)
+    for one in series:
+        _draw(axes, one)
+    _name(figure, axes, series, names)
+    return figure
+
+
+def _draw(axes: Axes, series: Series) -> None:
+    colour = series.colour
+    known = [point for point in series.points if point.censored is None]
+    d, value = np.array([point[:2] for point in known]).reshape(-1, 2).T
+    span = np.array([series.points[0].d, series.points[-1].d], dtype=float)
+    if series.fit:
+        axes.plot(span, series.fit.prefactor * span**series.fit.exponent, color=colour, lw=1.4)
+    else:
+        axes.plot(d, value, color=colour, lw=0.8, alpha=0.6)
+    if series.theory_exponent is not None and len(known) > 1:
+        # Theory gives a slope and no constant, so its line goes through the middle of the points.
+        middle_d, middle = np.exp(np.log([d, value]).mean(axis=1))
+        theory = middle * (span / middle_d) ** series.theory_exponent
+        axes.plot(span, theory, color=colour, **DOTTED)
+    for turn, (name, guide) in enumerate(series.guides.items()):
+        points = list(guide.items())
+        axes.plot(*zip(*points, strict=True), color=colour, marker="_", **DOTTED)
+        # Guides often run close together, so their names take turns along them.
+        at = points[(len(points) // 2 - turn) % len(points)]
+        axes.annotate(name, at, xytext=(-3, 4), textcoords="offset points", ha="right", size=7.5)
+    bars = [(point.low or point.value, point.high or point.value) for point in known]
+    axes.vlines(d, *np.reshape(bars, (-1, 2)).T, color=colour, lw=1.1)
+    axes.plot(d, value, series.marker, color=colour, ms=5.2, mec="white", mew=0.5, zorder=3)
+    for point in series.points:
+        if point.censored:
+            axes.plot(*point[:2], series.marker, color=colour, ms=4.6, mfc="white", zorder=4)
+            axes.annotate(
+                "",
+                point[:2],
+                xytext=(0, 16 if point.censored == "above" else -16),
+                textcoords="offset points",
+                arrowprops={"arrowstyle": "<|-", "color": colour, "shrinkA": 0, "lw": 1},
+            )
+
+
+def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[list[str]]) -> None:
+    """Each name stands at the end of its line if there is room, and otherwise in the margin."""
+
+    def inches(points: Sequence[tuple[float, float]]) -> NDArray[np.float64]:
+        x, y = axes.transData.transform(points).T / figure.dpi
+        return np.stack([x, figure.get_figheight() - y], axis=1)
+
+    paths = [inches([point[:2] for point in one.points]) for one in series]
+    ink = np.concatenate([_along(path) for path in paths])
+    box = axes.get_position()
+    margin, height = box.x1 * WIDTH, box.height * figure.get_figheight()
+    heights = [_height(lines) for lines in names]
+    wanted = [path[-1, 1] - LINE / 2 for path in paths]
+    tops = _spread(wanted, heights, TOP - 0.05, TOP + height + 0.1)
+    for one, lines, path, top, ideal in zip(series, names, paths, tops, wanted, strict=True):
+        left = path[-1, 0] + 0.13
+        under = (left < ink[:, 0]) & (ink[:, 0] < left + CHARACTER * max(map(len, lines)) + 0.1)
+        under &= (top - 0.1 < ink[:, 1]) & (ink[:, 1] < top + _height(lines) + 0.05)
+        crowded = (np.hypot(*(np.array([p[-1] for p in paths]) - path[-1]).T) < LINE).sum() > 1
+        if under.any() or crowded or abs(top - ideal) > LINE:
+            left = margin + 0.2
+            x, y = margin + 0.1, figure.get_figheight() - top - LINE / 2
+            key = Line2D([x], [y], marker=one.marker, color=one.colour, ms=4.6)
+            key.set_transform(figure.dpi_scale_trans)
+            figure.add_artist(key)
+        if len(series) > ROOMY:
+            figure.write(left, top + LINE / 2, lines[0], size=7.5)
+            continue
+        figure.write(left, top + LINE / 2, lines[0], color=one.colour, weight="bold", size=9)
+        for row, line in enumerate(lines[1:], start=1):
+            figure.write(left, top + LINE * (row + 0.55), line, size=7.8)
+
+
+def _height(lines: Sequence[str]) -> float:
+    return LINE * len(lines) + (0.07 if len(lines) > 1 else 0)
+
+
+def _along(path: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Points close enough together to stand for the line."""
+    x = np.linspace(path[0, 0], path[-1, 0], 100)
+    return np.stack([x, np.interp(x, *path.T)], axis=1)
+
+
+def _spread(
+    wanted: Sequence[float], heights: Sequence[float], top: float, bottom: float
+) -> list[float]:
+    """Tops for boxes near where they are wanted, in the same order and clear of each other."""
+    tops = list(wanted)
+    order = sorted(range(len(tops)), key=tops.__getitem__)
+    for i in order:
+        tops[i] = max(tops[i], top)
+        top = tops[i] + heights[i]
+    for i in reversed(order):
+        bottom = tops[i] = min(tops[i], bottom - heights[i])
+    return tops

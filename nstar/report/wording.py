@@ -1,0 +1,71 @@
+"""Numbers and labels in words, the same on the page, in figures and in LaTeX."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from nstar.results import Censoring, Estimate, Results
+
+BOUNDS: dict[Censoring | None, str] = {"above": "≥ ", "below": "≤ ", None: ""}
+METRICS = {
+    "relative_mse": "relative MSE",
+    "noisy_mse": "MSE on noisy labels",
+    "error_rate": "error rate",
+}
+
+
+def size(value: float | None) -> str:
+    """A positive quantity, to three digits or to the unit."""
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 99.5 <= value < 1e9 else f"{value:.3g}"
+
+
+def slope(value: float) -> str:
+    return f"{round(value, 2) + 0.0:.2f}".replace("-", "−")
+
+
+def interval(estimate: Estimate) -> str:
+    if estimate.low is None and estimate.high is None:
+        return ""
+    low = "−∞" if estimate.low is None else slope(estimate.low)
+    return f"[{low}, {'∞' if estimate.high is None else slope(estimate.high)}]"
+
+
+def estimated(estimate: Estimate | None) -> str:
+    return "–" if estimate is None else f"{slope(estimate.value)} {interval(estimate)}".strip()
+
+
+def metric_name(results: Results) -> str:
+    return METRICS.get(results.metric, "test error")
+
+
+def one_line(text: str, most: int | None = None) -> str:
+    """Without line breaks or control characters. Labels often differ at the end, so that stays."""
+    hidden = ("Cc", "Cs", "Cn", "Zl", "Zp")
+    text = "".join(" " if unicodedata.category(c) in hidden else c for c in text)
+    if most is None or len(text) <= most:
+        return text
+    return f"{text[: most - most // 3 - 1]}…{text[-(most // 3) :]}"
+
+
+def arms_by_prior(results: Results) -> dict[str, list[str]]:
+    arms: dict[str, list[str]] = {}
+    for label, arm in results.arms.items():
+        for prior in arm.priors:
+            arms.setdefault(prior, []).append(label)
+    return arms
+
+
+def arms_by_doubt(results: Results) -> dict[str, list[str]]:
+    """The arms under each warning, but for ``censored``, which the bounds themselves show."""
+    arms: dict[str, list[str]] = {}
+    for label, arm in results.arms.items():
+        for code in dict.fromkeys(warning.code for warning in arm.warnings):
+            if code != "censored":
+                arms.setdefault(code.replace("_", " "), []).append(label)
+    return arms
+
+
+def some(labels: Iterable[str], most: int = 6) -> str:
+    every = [one_line(label, 28) for label in labels]
+    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")

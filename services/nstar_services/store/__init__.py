@@ -1,0 +1,10 @@
+"""The database, which is the only truth: sweeps, their queue, and every finished trial.
+
+`Store` is what the API, the commands and the exporter use. The dispatcher's side is
+`nstar_services.store.queue.Queue`.
+"""
+
+from nstar_services.store.presence import Figures, Worker, new_holder
+from nstar_services.store.store import Store
+
+__all__ = ["Figures", "Store", "Worker", "new_holder"]

@@ -1,0 +1,194 @@
+"""Connections and transactions, with all that differs between SQLite and PostgreSQL."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import URL, Connection, Double, Table, create_engine, event, exc, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from nstar.errors import InputError, UnavailableError
+from nstar.settings import Settings
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PAUSES = (0.0, 0.05, 0.2, 0.5)
+_CONFLICTS = ("40001", "40P01")  # PostgreSQL undid a transaction to let another through
+
+
+class Now(FunctionElement[float]):
+    """Seconds since 1970 on the database's clock."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _now_in_sqlite(*args: Any, **options: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+@compiles(Now, "postgresql")
+def _now_in_postgresql(*args: Any, **options: Any) -> str:
+    return "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+
+
+def sqlite_url(path: Path) -> URL:
+    return URL.create("sqlite", database=str(path))
+
+
+def database_url(settings: Settings) -> URL:
+    if settings.database_url is None:
+        return sqlite_url(settings.home / "nstar.db")
+    try:
+        url = make_url(settings.database_url)
+    except (exc.ArgumentError, ValueError):
+        url = URL.create("unreadable")  # the error's own text may hold the password
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database and url.database != ":memory:":
+        return sqlite_url(Path(url.database).expanduser().absolute())
+    raise InputError(
+        "NSTAR_DATABASE_URL must look like postgresql://user:password@host/name or sqlite:///file"
+    )
+
+
+class Database:
+    """A pool of connections. Its failures are raised as ``UnavailableError``.
+
+    Without ``durable``, a commit does not wait for the disk. It survives any crash but the
+    machine's own, which suits writers whose work can be repeated.
+    """
+
+    def __init__(self, url: URL, *, durable: bool = True) -> None:
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.name = str(url.database if self.is_sqlite else url.set("postgresql", query={}))
+        self._durable = durable
+        # SQLite's writers poll for its lock with long sleeps, so threads queue here instead.
+        self._turn = threading.Lock() if self.is_sqlite else nullcontext()
+        patience = {"timeout": 30} if self.is_sqlite else _tcp_limits(url)
+        self.engine = create_engine(
+            url,
+            connect_args=patience,
+            pool_size=8,
+            max_overflow=40 if self.is_sqlite else 12,
+            pool_use_lifo=True,
+            hide_parameters=True,
+        )
+        event.listen(self.engine, "connect", self._configure)
+
+    def _configure(self, connection: Any, record: Any) -> None:
+        if self.is_sqlite:
+            connection.isolation_level = None  # `begin` opens transactions, not the driver
+            connection.execute("PRAGMA foreign_keys = ON")
+            connection.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'NORMAL'}")
+            connection.execute(f"PRAGMA journal_size_limit = {2**26}")
+            return
+        # A frozen client must not keep its locks for ever.
+        connection.execute("SET idle_in_transaction_session_timeout = '120s'")
+        connection.execute("SET extra_float_digits = 3")
+        if not self._durable:
+            connection.execute("SET synchronous_commit = off")
+        connection.commit()
+
+    @contextmanager
+    def begin(self, *, write: bool) -> Iterator[Connection]:
+        """One transaction. A reader sees the database as it was at one moment."""
+        with self._turn if write else nullcontext(), self.engine.connect() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            elif not write:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+            connection.commit()
+
+    def run(self, work: Callable[[Connection], R], *, write: bool) -> R:
+        """Do the work in a transaction, and again if the connection drops under it.
+
+        A commit whose reply is lost may have gone through, so the work must bear repeating.
+        """
+        pauses = iter(_PAUSES)
+        while True:
+            try:
+                with self.begin(write=write) as connection:
+                    return work(connection)
+            except exc.TimeoutError as error:
+                raise UnavailableError(f"The database {self.name} is too busy.") from error
+            except exc.DBAPIError as error:
+                if isinstance(error, exc.IntegrityError):
+                    raise
+                conflict = getattr(error.orig, "sqlstate", None) in _CONFLICTS
+                pause = next(pauses, None) if error.connection_invalidated or conflict else None
+                if pause is None:
+                    raise self.unavailable(error.orig) from error
+                time.sleep(pause)
+
+    def any_rows(self, table: Table) -> bool:
+        """False if the table is surely empty. It goes straight to the driver, for speed."""
+        try:
+            pooled = self.engine.raw_connection()
+        except (exc.SQLAlchemyError, self.engine.dialect.loaded_dbapi.Error):
+            return True  # the caller's next transaction reports the fault
+        try:
+            cursor = pooled.cursor()
+            cursor.execute(f"SELECT 1 FROM {table.name} LIMIT 1")
+            return bool(cursor.fetchall())
+        except self.engine.dialect.loaded_dbapi.Error:
+            pooled.invalidate()
+            return True
+        finally:
+            pooled.close()
+
+    def unavailable(self, cause: BaseException | None) -> UnavailableError:
+        reason = str(cause).strip().partition("\n")[0]
+        return UnavailableError(f"The database {self.name} cannot be used: {reason}")
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def _tcp_limits(url: URL) -> dict[str, int]:
+    """Without these, a server that vanishes blocks its clients for a quarter of an hour."""
+    limits = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+    return {name: value for name, value in limits.items() if name not in url.query}
+
+
+def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """An INSERT that takes an ON CONFLICT clause."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+class Transactional:
+    """A base for classes whose methods are each one transaction."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+
+T = TypeVar("T", bound=Transactional)
+_InTransaction = Callable[Concatenate[T, Connection, P], R]
+
+
+def _transaction(method: _InTransaction[T, P, R], *, write: bool) -> Callable[Concatenate[T, P], R]:
+    @wraps(method)
+    def run(self: T, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.database.run(lambda c: method(self, c, *args, **kwargs), write=write)
+
+    return run
+
+
+def reads(method: _InTransaction[T, P, R]) -> Callable[Concatenate[T, P], R]:
+    """Run a method in a transaction that only reads, and pass it the connection."""
+    return _transaction(method, write=False)
+
+
+def writes(method: _InTransaction[T, P, R]) -> Callable[Concatenate[T, P], R]:
+    """Run a method in a transaction that writes, and pass it the connection."""
+    return _transaction(method, write=True)

@@ -1,0 +1,75 @@
+"""Bringing a database to this release's schema, all at once or not at all."""
+
+import sqlite3
+import threading
+from contextlib import closing
+from pathlib import Path
+
+from filelock import FileLock
+from sqlalchemy import Connection, inspect, text
+
+from nstar import __version__
+from nstar.errors import UnavailableError
+from nstar_services.store.database import Database
+
+FOLDER = Path(__file__).parent
+VERSION_TABLE = "nstar_schema"
+_ADVISORY_LOCK = int.from_bytes(b"nstar")
+_ALEMBIC = threading.Lock()  # it keeps its state in globals
+
+
+def revisions() -> list[str]:
+    """Oldest first. They are read from file names, so that most starts never import Alembic."""
+    return sorted(path.name[:4] for path in (FOLDER / "versions").glob("[0-9][0-9][0-9][0-9]_*.py"))
+
+
+def stored_revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+
+
+def migrate(database: Database) -> None:
+    """Create or upgrade the schema. A database from a newer release is refused, untouched."""
+    try:
+        if database.is_sqlite:
+            Path(database.name).parent.mkdir(parents=True, exist_ok=True)
+        current = database.run(lambda c: _is_current(database, c), write=False)
+        if database.is_sqlite:
+            _use_write_ahead_log(database.name)
+    except (OSError, sqlite3.Error) as error:
+        raise database.unavailable(error) from error
+    if not current:
+        database.run(lambda c: _upgrade(database, c), write=True)
+
+
+def _is_current(database: Database, connection: Connection) -> bool:
+    stored, known = stored_revision(connection), revisions()
+    if stored is not None and stored not in known:
+        raise UnavailableError(
+            f"The database {database.name} was written by a newer nstar (schema {stored}; "
+            f"nstar {__version__} reads up to {known[-1]}). Upgrade nstar. Nothing was changed."
+        )
+    return stored == known[-1]
+
+
+def _use_write_ahead_log(path: str) -> None:
+    with closing(sqlite3.connect(path, timeout=30)) as connection:
+        if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+            # Two processes that switch at once get an error, where others would wait.
+            with FileLock(f"{path}.lock"):
+                connection.execute("PRAGMA journal_mode = WAL")
+
+
+def _upgrade(database: Database, connection: Connection) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    if not database.is_sqlite:
+        connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
+    if _is_current(database, connection):
+        return  # another process got there first
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
+    with _ALEMBIC:
+        command.upgrade(config, "head")

@@ -1,0 +1,165 @@
+"""Who is alive: locks that expire, heartbeats, and the figures that come with them."""
+
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+from sqlalchemy import Connection, delete, func, select
+
+from nstar.errors import UnavailableError
+from nstar.status import Component
+from nstar_services.store.database import Now, Transactional, reads, upsert, writes
+from nstar_services.store.schema import heartbeats, leases, locks, sweeps
+
+HEARTBEAT_SECONDS = 15.0
+_SILENT = {"workers": "no dispatcher is running", "mlflow": "no exporter is running"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    """One slot of the cluster."""
+
+    host: str
+    pid: int
+    gpus: float
+    sweep_id: str | None
+    """The sweep that it is working for, or None while it is idle."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """The service at a glance. Trials are summed over the sweeps that are stored."""
+
+    sweeps: dict[str, int]
+    """By state."""
+    trials: dict[str, int]
+    """``done``, ``cached``, ``failed``, ``pending`` and ``running``."""
+    jobs: int
+    """Under a lease."""
+    unexported: int
+    """Sweeps of which MLflow shows an earlier state."""
+    workers: tuple[Worker, ...]
+    cpus: float
+    gpus: float
+
+
+@cache
+def _machine() -> str:
+    """Equal in two processes only if they mean the same thing by a process id."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text()[:8])
+        parts.append(str(Path("/proc/self/ns/pid").stat().st_ino))
+    return "/".join(parts)
+
+
+def new_holder() -> str:
+    """A name to hold a lock under. On this machine, the lock is free once this process is dead."""
+    return f"{_machine()}:{os.getpid()}:{secrets.token_hex(4)}"
+
+
+def _known_dead(holder: str) -> bool:
+    machine, _, rest = holder.partition(":")
+    if machine != _machine():
+        return False
+    try:
+        return psutil.Process(int(rest.partition(":")[0])).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+    except (psutil.AccessDenied, ValueError):
+        return False
+
+
+def take_lock(connection: Connection, name: str, holder: str, seconds: float) -> bool:
+    free = (locks.c.holder == holder) | (locks.c.expires_at < Now())
+    present = connection.scalar(select(locks.c.holder).where(locks.c.name == name))
+    if present is not None and _known_dead(present):
+        free |= locks.c.holder == present
+    values = {"holder": holder, "expires_at": Now() + seconds}
+    take = upsert(connection, locks).values(name=name, **values)
+    take = take.on_conflict_do_update(index_elements=["name"], set_=values, where=free)
+    return connection.scalar(take.returning(locks.c.name)) is not None
+
+
+_FRESH = select(heartbeats).where(heartbeats.c.expires_at >= Now())
+
+
+def components(connection: Connection) -> dict[str, Component]:
+    silent = {name: Component(up=False, detail=why) for name, why in _SILENT.items()}
+    return silent | {
+        row.component: Component(up=row.up, detail=row.detail)
+        for row in connection.execute(_FRESH)
+        if not _known_dead(row.process)
+    }
+
+
+class Presence(Transactional):
+    @writes
+    def hold(self, connection: Connection, name: str, holder: str, seconds: float) -> bool:
+        """Take or renew a lock, if it is free, expired, or held by a dead process."""
+        return take_lock(connection, name, holder, seconds)
+
+    @writes
+    def release(self, connection: Connection, name: str, holder: str) -> None:
+        connection.execute(delete(locks).where(locks.c.name == name, locks.c.holder == holder))
+
+    @writes
+    def beat(
+        self,
+        connection: Connection,
+        component: str,
+        *,
+        up: bool,
+        detail: str | None = None,
+        seconds: float = HEARTBEAT_SECONDS,
+        workers: Sequence[Worker] = (),
+        cpus: float = 0,
+        gpus: float = 0,
+    ) -> None:
+        """Say how a component is. It counts as down after ``seconds``, or this process's death."""
+        values = {
+            "process": new_holder(),
+            "up": up,
+            "detail": detail,
+            "figures": {"workers": list(map(asdict, workers)), "cpus": cpus, "gpus": gpus},
+            "expires_at": Now() + seconds,
+        }
+        beat = upsert(connection, heartbeats).values(component=component, **values)
+        connection.execute(beat.on_conflict_do_update(index_elements=["component"], set_=values))
+
+    def health(self) -> dict[str, Component]:
+        """``database``, ``workers`` and ``mlflow``. It answers even when the database does not."""
+        try:
+            return {"database": Component(up=True), **self.database.run(components, write=False)}
+        except UnavailableError as error:
+            unknown = Component(up=False, detail="unknown while the database is down")
+            down = Component(up=False, detail=str(error))
+            return {"database": down, **dict.fromkeys(_SILENT, unknown)}
+
+    @reads
+    def figures(self, connection: Connection) -> Figures:
+        kinds = ("done", "cached", "failed", "pending")
+        sums = [func.sum(sweeps.c[kind]).label(kind) for kind in kinds]
+        by_state = select(sweeps.c.state, func.count().label("sweeps"), *sums)
+        rows = connection.execute(by_state.group_by(sweeps.c.state)).mappings().all()
+        held = select(func.count(leases.c.job), func.count(leases.c.job.distinct()))
+        running, jobs = connection.execute(held).one()
+        behind = select(func.count()).where(sweeps.c.revision != sweeps.c.exported_revision)
+        beat = connection.execute(_FRESH.where(heartbeats.c.component == "workers")).first()
+        cluster = beat.figures if beat and not _known_dead(beat.process) else {}
+        return Figures(
+            sweeps={row["state"]: row["sweeps"] for row in rows},
+            trials={kind: int(sum(row[kind] for row in rows)) for kind in kinds}
+            | {"running": running},
+            jobs=jobs,
+            unexported=connection.execute(behind).scalar_one(),
+            workers=tuple(Worker(**worker) for worker in cluster.get("workers", ())),
+            cpus=cluster.get("cpus", 0),
+            gpus=cluster.get("gpus", 0),
+        )

@@ -1,0 +1,84 @@
+"""Trial records to rows, and rows to a sweep's table."""
+
+import struct
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection, select
+
+from nstar.spec.sweep import SweepSpec
+from nstar.trials import Trace, TrialRecord
+from nstar_services.store.schema import members, recipes, trials
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ITS_TRIAL = (
+    (trials.c.recipe == members.c.recipe)
+    & (trials.c.n == members.c.n)
+    & (trials.c.seed == members.c.seed)
+)
+_MEASURES = ("train_error", "test_error", "param_norm", "seconds")
+_CHUNK = 10_000
+
+
+def _layout(checkpoints: int) -> str:
+    return f"<{checkpoints}q{2 * checkpoints}d"
+
+
+def pack(trace: Trace) -> bytes:
+    """The steps, then the losses, then the norms, each as 8 little-endian bytes."""
+    return struct.pack(_layout(len(trace.steps)), *trace.steps, *trace.loss, *trace.norm)
+
+
+def unpack(packed: bytes) -> Trace:
+    count = len(packed) // 24
+    values = struct.unpack(_layout(count), packed)
+    return Trace(steps=values[:count], loss=values[count : 2 * count], norm=values[2 * count :])
+
+
+def trial_row(recipe: str, record: TrialRecord) -> dict[str, Any]:
+    return {
+        "recipe": recipe,
+        "n": record.n,
+        "seed": record.seed,
+        "state": record.state,
+        "train_error": record.train_error,
+        "test_error": record.test_error,
+        "param_norm": record.param_norm,
+        "seconds": record.seconds,
+        "extras": {name: float(value) for name, value in record.extras.items()},
+        "trace": record.trace and pack(record.trace),
+    }
+
+
+def read_rows(
+    connection: Connection, sweep: int, spec: SweepSpec, *, limit: int | None, offset: int
+) -> "pd.DataFrame":
+    """A sweep's finished and failed trials, as ``sweep_table`` takes them."""
+    import pandas as pd
+
+    place = [members.c.arm, members.c.effort, members.c.d, members.c.n, members.c.seed]
+    measured = [trials.c[name] for name in ("state", *_MEASURES, "extras")]
+    query = (
+        select(*place, *measured, recipes.c.engine, recipes.c.device)
+        .outerjoin(trials, ITS_TRIAL)
+        .outerjoin(recipes, recipes.c.key == members.c.recipe)
+        .where(members.c.sweep == sweep)
+        .order_by(*place)
+        .limit(limit)
+        .offset(offset or None)
+    )
+    result = connection.execute(query)
+    columns, labels = list(result.keys()), dict(enumerate(spec.arms))
+    types = dict.fromkeys(_MEASURES, "float64") | {column.name: "int64" for column in place}
+    types |= dict.fromkeys(("state", "engine", "device"), "str")
+
+    def frame(rows: Any) -> pd.DataFrame:
+        part = pd.DataFrame(map(tuple, rows), columns=columns).astype(types)
+        extras = pd.DataFrame([row.extras or {} for row in rows], dtype="float64")
+        return part.drop(columns="extras").join(extras)
+
+    # In chunks, because Python's objects take ten times the room of the columns.
+    table = pd.concat([*map(frame, result.partitions(_CHUNK))] or [frame([])], ignore_index=True)
+    arms = table["arm"].map(labels).astype("str")
+    return table.assign(arm=arms, state=table["state"].fillna("failed"))

@@ -1,0 +1,209 @@
+"""The tables. A change here needs a migration in `migrations/versions`.
+
+Names start with ``nstar_``, so that they can share a PostgreSQL database with MLflow's. Times are
+seconds since 1970 on the database's clock, the one clock that all machines share.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Dialect,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+
+class AnyText(TypeDecorator[str]):
+    """Text from outside. PostgreSQL refuses NUL, and both drivers refuse a lone surrogate."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+Serial = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers only INTEGER keys
+
+
+def _required(name: str, kind: Any, default: Any = None) -> Column[Any]:
+    return Column(name, kind, nullable=False, default=default)
+
+
+def _key(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _of_sweep(*, primary_key: bool = False) -> Column[Any]:
+    owner = ForeignKey("nstar_sweeps.number", ondelete="CASCADE")
+    return Column(
+        "sweep", Serial, owner, primary_key=primary_key, nullable=False, autoincrement=False
+    )
+
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pk",
+        "fk": "%(table_name)s_%(column_0_name)s_fk",
+        "uq": "%(table_name)s_%(column_0_name)s_uq",
+        "ix": "%(table_name)s_%(column_0_name)s_ix",
+        "ck": "%(table_name)s_%(constraint_name)s_ck",
+    }
+)
+
+# All that a status shows is in this one row: nothing is counted when a client polls.
+sweeps = Table(
+    "nstar_sweeps",
+    metadata,
+    Column("number", Serial, primary_key=True),  # the order of submission
+    Column("id", AnyText, nullable=False, unique=True),
+    Column("idempotency_key", Text, unique=True),  # hashed, as is the request that it came with
+    Column("request", Text),
+    _required("name", AnyText),
+    _required("priority", Integer),
+    Column("state", Text, nullable=False, index=True),
+    _required("epoch", Integer, 0),  # raised by a retry, to void what was under way before it
+    Column("waiting_for", AnyText),
+    _required("done", BigInteger, 0),
+    _required("cached", BigInteger, 0),
+    _required("failed", BigInteger, 0),
+    _required("pending", BigInteger, 0),
+    _required("progress", Double, 0.0),
+    _required("notices", JSON),
+    _required("faults", JSON, list),
+    _required("revision", BigInteger, 1),  # raised by every change of its trials or state
+    _required("exported_revision", BigInteger, 0),
+    _required("exported_trials", BigInteger, 0),
+    Column("mlflow_link", AnyText),
+    _required("created_at", Double),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    CheckConstraint(
+        "state IN ('queued', 'running', 'paused', 'succeeded', 'partial', 'failed', 'cancelled')",
+        name="state",
+    ),
+    sqlite_autoincrement=True,
+)
+
+# What is large and seldom written, apart from the row that every commit rewrites.
+documents = Table(
+    "nstar_documents",
+    metadata,
+    _of_sweep(primary_key=True),
+    _required("spec", Text),
+    _required("placement", JSON, dict),  # what `auto` came to, for GPUs and engines
+    Column("results", Text),
+    Column("versions", JSON(none_as_null=True)),
+)
+
+events = Table(
+    "nstar_events",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    _of_sweep(),
+    _required("at", Double),
+    _required("kind", Text),
+    _required("message", AnyText),
+    Index(None, "sweep", "number"),
+)
+
+# Sweeps that a user has changed, and the dispatcher has yet to look at.
+inbox = Table(
+    "nstar_inbox",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    _required("sweep_id", AnyText),
+    sqlite_autoincrement=True,
+)
+
+recipes = Table(
+    "nstar_recipes",
+    metadata,
+    _key("key", Text),
+    _required("device", Text),
+    _required("engine", Text),
+    _required("versions", JSON),  # of the worker that ran it last
+)
+
+# The cache. A trial is written once, belongs to no sweep, and is never a fault.
+trials = Table(
+    "nstar_trials",
+    metadata,
+    Column("recipe", Text, ForeignKey(recipes.c.key), primary_key=True),
+    _key("n", Integer),
+    _key("seed", Integer),
+    _required("state", Text),
+    _required("train_error", Double),
+    _required("test_error", Double),
+    Column("param_norm", Double),
+    _required("seconds", Double),
+    _required("extras", JSON),
+    Column("trace", LargeBinary),
+    CheckConstraint("state IN ('done', 'diverged')", name="state"),
+)
+
+# The trials that a sweep asked for and is no longer waiting for. A failed one has no recipe.
+members = Table(
+    "nstar_members",
+    metadata,
+    _of_sweep(primary_key=True),
+    _key("arm", Integer),  # its place in the spec
+    _key("effort", Integer),
+    _key("d", Integer),
+    _key("n", Integer),
+    _key("seed", Integer),
+    Column("recipe", Text),
+    _required("cached", Boolean),
+    ForeignKeyConstraint(["recipe", "n", "seed"], [trials.c.recipe, trials.c.n, trials.c.seed]),
+    Index(None, "recipe", "n", "seed"),
+    sqlite_with_rowid=False,
+)
+
+# Trials that are running, or have been tried in vain. The key lets one job hold each.
+leases = Table(
+    "nstar_leases",
+    metadata,
+    _key("recipe", Text),
+    _key("n", Integer),
+    _key("seed", Integer),
+    Column("job", Text),
+    _required("strikes", Double, 0.0),
+)
+
+# Roles that one process at a time may have, such as the lead among dispatchers.
+locks = Table(
+    "nstar_locks",
+    metadata,
+    _key("name", Text),
+    _required("holder", Text),
+    _required("expires_at", Double),
+)
+
+heartbeats = Table(
+    "nstar_heartbeats",
+    metadata,
+    _key("component", Text),
+    _required("process", Text),
+    _required("up", Boolean),
+    Column("detail", AnyText),
+    _required("figures", JSON),
+    _required("expires_at", Double),
+)
+
+# What one process publishes for the others, such as the plug-ins that the API must not import.
+publications = Table(
+    "nstar_publications", metadata, _key("name", AnyText), _required("content", Text)
+)

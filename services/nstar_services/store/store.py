@@ -1,0 +1,69 @@
+"""The store, put together."""
+
+from typing import Self
+
+from sqlalchemy import Connection, select, update
+
+from nstar.settings import Settings
+from nstar_services.store.database import Database, database_url, reads, upsert, writes
+from nstar_services.store.findings import Findings
+from nstar_services.store.migrations import migrate
+from nstar_services.store.presence import Presence
+from nstar_services.store.schema import publications, sweeps
+from nstar_services.store.sweeps import Sweeps
+from nstar_services.store.upkeep import Upkeep
+
+
+class Store(Sweeps, Findings, Presence, Upkeep):
+    """Safe to share between threads. A database that is down raises ``UnavailableError``."""
+
+    @classmethod
+    def open(cls, settings: Settings, *, durable: bool = True) -> Self:
+        """Connect, and create or upgrade the schema. See ``Database`` for ``durable``."""
+        database = Database(database_url(settings), durable=durable)
+        try:
+            migrate(database)
+        except BaseException:
+            database.close()
+            raise
+        return cls(database)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    @reads
+    def unexported(self, connection: Connection) -> list[tuple[str, int]]:
+        """The id and revision of each sweep that has changed since its export, oldest first."""
+        behind = sweeps.c.revision != sweeps.c.exported_revision
+        query = select(sweeps.c.id, sweeps.c.revision).where(behind).order_by(sweeps.c.number)
+        return [(row.id, row.revision) for row in connection.execute(query)]
+
+    @writes
+    def mark_exported(
+        self, connection: Connection, sweep_id: str, *, revision: int, trials: int, link: str
+    ) -> None:
+        """Note that MLflow shows this revision, with so many finished trials."""
+        exported = {"exported_revision": revision, "exported_trials": trials, "mlflow_link": link}
+        connection.execute(update(sweeps).where(sweeps.c.id == sweep_id).values(exported))
+
+    @writes
+    def set_mlflow_link(self, connection: Connection, sweep_id: str, link: str) -> None:
+        connection.execute(update(sweeps).where(sweeps.c.id == sweep_id).values(mlflow_link=link))
+
+    @writes
+    def publish(self, connection: Connection, name: str, content: str) -> None:
+        """Leave a document, such as the plug-ins' schemas, for the other processes."""
+        add = upsert(connection, publications).values(name=name, content=content)
+        connection.execute(
+            add.on_conflict_do_update(index_elements=["name"], set_={"content": content})
+        )
+
+    @reads
+    def published(self, connection: Connection, name: str) -> str | None:
+        return connection.scalar(select(publications.c.content).where(publications.c.name == name))

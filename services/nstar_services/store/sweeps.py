@@ -1,0 +1,223 @@
+"""A sweep's life as its users steer it: submit, watch, pause, resume, cancel, retry, delete."""
+
+import hashlib
+import secrets
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
+
+from nstar.errors import ConflictError, NotFoundError
+from nstar.spec.sweep import SweepSpec
+from nstar.status import ENDED, Event, Links, Status, SweepState, TrialCounts
+from nstar_services.store.database import Now, Transactional, reads, upsert, writes
+from nstar_services.store.presence import components
+from nstar_services.store.schema import documents, events, inbox, members, sweeps
+
+ACTIVE = ("queued", "running")
+_UNSEEN = "the dispatcher has yet to take it up"
+_BY_ID = select(sweeps).where(sweeps.c.id == bindparam("id"))
+
+
+def find(connection: Connection, sweep_id: str, *, lock: bool = False) -> Row[Any]:
+    query = _BY_ID.with_for_update() if lock else _BY_ID
+    if (row := connection.execute(query, {"id": sweep_id}).first()) is None:
+        raise NotFoundError(f"There is no sweep {sweep_id[:64]!r}.")
+    return row
+
+
+def spec_of(connection: Connection, number: int) -> SweepSpec:
+    stored = select(documents.c.spec).where(documents.c.sweep == number)
+    return SweepSpec.model_validate_json(connection.execute(stored).scalar_one())
+
+
+def add_event(connection: Connection, number: int, kind: str, message: str) -> None:
+    connection.execute(insert(events).values(sweep=number, at=Now(), kind=kind, message=message))
+
+
+def bounded(count: int) -> int:
+    """A limit or offset that both databases accept."""
+    return min(max(count, 0), 2**31 - 1)
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(round(seconds, 3), UTC)
+
+
+def statuses(connection: Connection, rows: Sequence[Row[Any]]) -> list[Status]:
+    # A dispatcher that is down cannot say so itself.
+    outage = None
+    if any(row.state in ACTIVE for row in rows):
+        workers = components(connection)["workers"]
+        outage = None if workers.up else workers.detail
+    return [_status(row, outage) for row in rows]
+
+
+def _status(row: Row[Any], outage: str | None) -> Status:
+    exported = row.revision == row.exported_revision
+    reason = outage or row.waiting_for or (_UNSEEN if row.state == "queued" else None)
+    return Status(
+        id=row.id,
+        name=row.name,
+        state=row.state,
+        waiting_for=reason if row.state in ACTIVE else None,
+        trials=TrialCounts(
+            done=row.done, cached=row.cached, failed=row.failed, pending=row.pending
+        ),
+        progress=row.progress,
+        links=Links(mlflow=row.mlflow_link),
+        priority=row.priority,
+        notices=row.notices,
+        faults=row.faults,
+        mlflow_backlog=0 if exported else max(1, row.done - row.exported_trials),
+        created_at=_time(row.created_at),
+        started_at=row.started_at and _time(row.started_at),
+        ended_at=row.ended_at and _time(row.ended_at),
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def _announce(connection: Connection, row: Row[Any], kind: str, message: str) -> Status:
+    add_event(connection, row.number, kind, message)
+    connection.execute(insert(inbox), {"sweep_id": row.id})
+    return statuses(connection, [row])[0]
+
+
+def _move(connection: Connection, row: Row[Any], kind: str, message: str, **values: Any) -> Status:
+    change = update(sweeps).where(sweeps.c.number == row.number).returning(sweeps)
+    change = change.values(revision=sweeps.c.revision + 1, waiting_for=None, **values)
+    return _announce(connection, connection.execute(change).one(), kind, message)
+
+
+def _refuse_if_ended(row: Row[Any], verb: str) -> None:
+    if row.state in ENDED:
+        raise ConflictError(f"Sweep {row.id} has ended ({row.state}), so it cannot be {verb}.")
+
+
+class Sweeps(Transactional):
+    """An unknown id raises ``NotFoundError``. A request that is already met changes nothing."""
+
+    def submit(
+        self, spec: SweepSpec, *, notices: Iterable[str] = (), idempotency_key: str | None = None
+    ) -> Status:
+        """Store a sweep durably. A key seen before gives its sweep, if the spec is the same."""
+        text = spec.model_dump_json()
+        values = {
+            "id": secrets.token_hex(6),
+            "idempotency_key": None if idempotency_key is None else _digest(idempotency_key),
+            "request": _digest(text),
+            "name": spec.name,
+            "priority": spec.priority,
+            "state": "queued",
+            "notices": list(notices),
+        }
+        return self._submit(values, text)
+
+    @writes
+    def _submit(self, connection: Connection, values: dict[str, Any], spec: str) -> Status:
+        new = upsert(connection, sweeps).values(created_at=Now(), **values)
+        if row := connection.execute(new.on_conflict_do_nothing().returning(sweeps)).first():
+            connection.execute(insert(documents), {"sweep": row.number, "spec": spec})
+            return _announce(connection, row, "submitted", "Submitted.")
+        # With no key, this is a repeat of a commit whose reply was lost.
+        same = "idempotency_key" if values["idempotency_key"] else "id"
+        row = connection.execute(select(sweeps).where(sweeps.c[same] == values[same])).one()
+        if row.request != values["request"]:
+            raise ConflictError(f"This Idempotency-Key was used for another spec: sweep {row.id}.")
+        return statuses(connection, [row])[0]
+
+    @reads
+    def status(self, connection: Connection, sweep_id: str) -> Status:
+        return statuses(connection, [find(connection, sweep_id)])[0]
+
+    @reads
+    def sweeps(
+        self,
+        connection: Connection,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        state: SweepState | None = None,
+    ) -> tuple[list[Status], int]:
+        """A page of sweeps, newest first, and how many there are in all."""
+        chosen = [] if state is None else [sweeps.c.state == state]
+        page = select(sweeps).where(*chosen).order_by(sweeps.c.number.desc())
+        rows = connection.execute(page.limit(bounded(limit)).offset(bounded(offset))).all()
+        total = connection.execute(select(func.count()).select_from(sweeps).where(*chosen))
+        return statuses(connection, rows), total.scalar_one()
+
+    @reads
+    def spec(self, connection: Connection, sweep_id: str) -> SweepSpec:
+        return spec_of(connection, find(connection, sweep_id).number)
+
+    @reads
+    def events(self, connection: Connection, sweep_id: str, *, offset: int = 0) -> list[Event]:
+        """Its history, oldest first, without the first ``offset`` events."""
+        history = select(events).where(events.c.sweep == find(connection, sweep_id).number)
+        rows = connection.execute(history.order_by(events.c.number).offset(bounded(offset)))
+        return [Event(at=_time(row.at), kind=row.kind, message=row.message) for row in rows]
+
+    @writes
+    def cancel(self, connection: Connection, sweep_id: str) -> Status:
+        row = find(connection, sweep_id, lock=True)
+        if row.state == "cancelled":
+            return _status(row, None)
+        _refuse_if_ended(row, "cancelled")
+        ended = {"state": "cancelled", "pending": 0, "ended_at": Now()}
+        return _move(connection, row, "cancelled", "Cancelled. Finished trials are kept.", **ended)
+
+    @writes
+    def pause(self, connection: Connection, sweep_id: str) -> Status:
+        row = find(connection, sweep_id, lock=True)
+        if row.state == "paused":
+            return _status(row, None)
+        _refuse_if_ended(row, "paused")
+        return _move(connection, row, "paused", "Paused.", state="paused")
+
+    @writes
+    def resume(self, connection: Connection, sweep_id: str) -> Status:
+        row = find(connection, sweep_id, lock=True)
+        if row.state in ACTIVE:
+            return statuses(connection, [row])[0]
+        _refuse_if_ended(row, "resumed")
+        state = "queued" if row.started_at is None else "running"
+        return _move(connection, row, "resumed", "Resumed.", state=state)
+
+    @writes
+    def retry(self, connection: Connection, sweep_id: str) -> Status:
+        """Queue the trials that failed, or that a cancelled sweep never reached."""
+        row = find(connection, sweep_id, lock=True)
+        if row.state not in ("partial", "failed", "cancelled"):
+            raise ConflictError(
+                f"Sweep {row.id} is {row.state}; only a partial, failed or cancelled sweep "
+                "can be retried."
+            )
+        failed = (members.c.sweep == row.number) & members.c.recipe.is_(None)
+        connection.execute(delete(members).where(failed))
+        stale = update(documents).where(documents.c.sweep == row.number)
+        connection.execute(stale.values(results=None, versions=None))
+        return _move(
+            connection,
+            row,
+            "retried",
+            f"Queued again, with {row.failed} failed trials to repeat.",
+            state="queued",
+            epoch=row.epoch + 1,
+            failed=0,
+            pending=row.failed,
+            progress=row.progress * row.done / max(1, row.done + row.failed),
+            faults=[],
+            ended_at=None,
+        )
+
+    @writes
+    def delete(self, connection: Connection, sweep_id: str) -> None:
+        """Forget a sweep that has ended. Its trials stay in the cache until it is pruned."""
+        row = find(connection, sweep_id, lock=True)
+        if row.state not in ENDED:
+            raise ConflictError(f"Sweep {row.id} is {row.state}; cancel it before deleting it.")
+        connection.execute(delete(sweeps).where(sweeps.c.number == row.number))

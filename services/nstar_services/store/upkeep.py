@@ -1,0 +1,108 @@
+"""Pruning the cache, and backups that move between SQLite and PostgreSQL."""
+
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import Connection, delete, exists, func, insert, select, text
+from sqlalchemy.exc import IntegrityError
+
+from nstar.errors import ConflictError, InputError, UnavailableError
+from nstar_services.store import schema
+from nstar_services.store.database import Database, Transactional, sqlite_url, upsert
+from nstar_services.store.migrations import migrate, stored_revision
+from nstar_services.store.records import ITS_TRIAL
+
+# Leases, locks and heartbeats describe processes, which a backup does not bring back.
+_KEPT = (
+    schema.sweeps,
+    schema.documents,
+    schema.events,
+    schema.recipes,
+    schema.trials,
+    schema.members,
+    schema.publications,
+)
+_CHUNK = 5000
+
+
+def _copy(source: Connection, target: Connection) -> None:
+    for table in _KEPT:
+        # Whatever a running service has published is newer than the backup.
+        add = upsert(target, table).on_conflict_do_nothing()
+        rows = source.execute(select(table).execution_options(yield_per=_CHUNK))
+        for chunk in rows.mappings().partitions():
+            target.execute(add, [dict(row) for row in chunk])
+
+
+def _count(connection: Connection) -> int:
+    return connection.execute(select(func.count()).select_from(schema.sweeps)).scalar_one()
+
+
+class Upkeep(Transactional):
+    def prune(self) -> int:
+        """Delete the cached trials that no sweep uses, and say how many there were."""
+        trials = schema.trials
+        unused = ~exists().where(ITS_TRIAL)
+        stale = select(trials.c.recipe).where(unused).distinct()
+        pruned = 0
+        # A recipe at a time, so that a running service is never locked out for long.
+        for recipe in self.database.run(lambda c: c.scalars(stale).all(), write=False):
+            drop = delete(trials).where(trials.c.recipe == recipe, unused)
+            try:
+                pruned += self.database.run(lambda c, d=drop: c.execute(d).rowcount, write=True)
+            except IntegrityError:
+                continue  # a sweep has just taken these trials up
+        return pruned
+
+    def backup(self, path: Path) -> int:
+        """Write a snapshot to a new SQLite file, and count its sweeps. The service may be busy."""
+        if path.exists():
+            raise InputError(f"{path} exists; a backup never overwrites a file.")
+        try:
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".nstar-") as folder:
+                draft = Path(folder) / "backup.db"
+                with closing(Database(sqlite_url(draft))) as copy:
+                    migrate(copy)
+                    self.database.run(
+                        lambda source: copy.run(lambda c: _copy(source, c), write=True), write=False
+                    )
+                    count = copy.run(_count, write=False)
+                draft.replace(path)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        return count
+
+    def restore(self, path: Path) -> int:
+        """Fill a database that has no sweeps from a backup, and count the sweeps restored."""
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder) / "backup.db"  # an older backup is upgraded, so work on a copy
+            try:
+                shutil.copyfile(path, draft)
+                if (log := Path(f"{path}-wal")).exists():
+                    shutil.copyfile(log, f"{draft}-wal")
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+            with closing(Database(sqlite_url(draft))) as copy:
+                try:
+                    if copy.run(stored_revision, write=False) is None:
+                        raise InputError(f"{path} is not a backup of nstar.")
+                    migrate(copy)
+                except UnavailableError as error:
+                    raise InputError(str(error).replace(str(draft), str(path))) from error
+                return self.database.run(lambda target: self._fill(copy, target), write=True)
+
+    def _fill(self, backup: Database, target: Connection) -> int:
+        if _count(target):
+            raise ConflictError(
+                f"The database {self.database.name} has sweeps; restore into an empty one."
+            )
+        backup.run(lambda source: _copy(source, target), write=False)
+        if not self.database.is_sqlite:
+            for table in (schema.sweeps, schema.events):
+                sequence = f"pg_get_serial_sequence('{table.name}', 'number')"
+                target.execute(text(f"SELECT setval({sequence}, max(number)) FROM {table.name}"))
+        unended = select(schema.sweeps.c.id).where(schema.sweeps.c.ended_at.is_(None))
+        target.execute(insert(schema.inbox).from_select(["sweep_id"], unended))
+        return _count(target)

@@ -10,16 +10,24 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from nstar.client import Client
     from nstar.errors import NstarError, SpecError
+    from nstar.results import Results
     from nstar.spec.sweep import SweepSpec
+    from nstar.status import Status
+    from nstar.tables.fit import fit
 
 _HOMES = {
+    "Client": "nstar.client",
     "NstarError": "nstar.errors",
+    "Results": "nstar.results",
     "SpecError": "nstar.errors",
+    "Status": "nstar.status",
     "SweepSpec": "nstar.spec.sweep",
+    "fit": "nstar.tables.fit",
 }
 
-__all__ = ["NstarError", "SpecError", "SweepSpec"]
+__all__ = ["Client", "NstarError", "Results", "SpecError", "Status", "SweepSpec", "fit"]
 
 
 def __getattr__(name: str) -> Any:

@@ -77,3 +77,11 @@ class Component(Reply):
 
     up: bool
     detail: str | None = None
+
+
+class SweepPage(Reply):
+    items: tuple[Status, ...]
+    """Newest first."""
+    total: int
+    limit: int
+    offset: int

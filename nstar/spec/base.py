@@ -109,7 +109,10 @@ class Model(Section):
         raise NotImplementedError
 
     def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
-        """An estimate of one trial's time on one core, for plans and for sizing jobs."""
+        """An estimate of one trial's time on one core, for plans and for sizing jobs.
+
+        With ``whole_curve``, it is the time of a seed's whole curve up to n.
+        """
         raise NotImplementedError
 
     def seeds_per_pack(self, training: Training) -> int:
@@ -123,6 +126,10 @@ class Model(Section):
     def expected_samples(self, d: int, task: Task, target_error: float) -> float | None:
         """A rough n* for plans, before any trial has run. It never steers the search."""
         return None
+
+    def theory_gains(self, d: int, task: Task, baseline: "Model") -> dict[str, float]:
+        """By name, what theory predicts for the baseline's n* over this model's."""
+        return {}
 
     def theory_exponent(self, task: Task) -> float | None:
         """The slope of log n* against log d that theory predicts on the task, if any."""

@@ -1,0 +1,138 @@
+"""Submitting, following and steering sweeps."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+
+from nstar.errors import NotFoundError, UnavailableError
+from nstar.plans import Plan
+from nstar.status import Event, Status, SweepPage, SweepState
+from nstar_api.inputs import Offset, SpecBody, SweepId, TheSettings, TheStore
+from nstar_api.openapi import SPEC_BODY
+from nstar_api.refusals import responses
+from nstar_services import intake
+
+POLL_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+router = APIRouter(prefix="/v1", tags=["sweeps"], responses=responses(422))
+
+
+def linked(status: Status, request: Request) -> Status:
+    """With the address of its report, as the user reaches it."""
+    base = (request.app.state.settings.public_url or str(request.base_url)).rstrip("/")
+    links = status.links.model_copy(update={"report": f"{base}/v1/sweeps/{status.id}/report"})
+    return status.model_copy(update={"links": links})
+
+
+@router.post("/sweeps", status_code=202, responses=responses(409, 413), openapi_extra=SPEC_BODY)
+def submit(
+    body: SpecBody,
+    request: Request,
+    response: Response,
+    store: TheStore,
+    settings: TheSettings,
+    idempotency_key: Annotated[
+        str, Header(max_length=1024, description="A repeated key gives the same sweep.")
+    ] = "",
+) -> Status:
+    """Queue a sweep. The reply comes once it is stored durably."""
+    sweep = intake.admitted(body, store, settings)
+    status = store.submit(
+        sweep.spec, notices=sweep.notices, idempotency_key=idempotency_key or None
+    )
+    log.info("sweep %s: accepted", status.id)
+    response.headers["Location"] = f"/v1/sweeps/{status.id}"
+    return linked(status, request)
+
+
+@router.post("/plans", responses=responses(413), openapi_extra=SPEC_BODY)
+def plan(body: SpecBody, store: TheStore, settings: TheSettings) -> Plan:
+    """A dry run: the resolved spec, the trials to run and already cached, time and memory."""
+    return intake.plan(intake.admitted(body, store, settings), store, settings)
+
+
+@router.get("/sweeps")
+def list_sweeps(
+    request: Request,
+    store: TheStore,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    offset: Offset = 0,
+    state: SweepState | None = None,
+) -> SweepPage:
+    """A page of sweeps, newest first."""
+    found, total = store.sweeps(limit=limit, offset=offset, state=state)
+    items = tuple(linked(status, request) for status in found)
+    return SweepPage(items=items, total=total, limit=limit, offset=offset)
+
+
+@router.get("/sweeps/{id}", responses=responses(404))
+def status(id: SweepId, request: Request, store: TheStore) -> Status:
+    """Where the sweep stands."""
+    return linked(store.status(id), request)
+
+
+@router.get("/sweeps/{id}/history", responses=responses(404))
+def history(id: SweepId, store: TheStore) -> list[Event]:
+    """What has happened to the sweep, oldest first."""
+    return store.events(id)
+
+
+@router.get("/sweeps/{id}/events", response_class=EventSourceResponse, responses=responses(404))
+async def events(
+    current: Annotated[Status, Depends(status)], request: Request, store: TheStore
+) -> AsyncIterator[ServerSentEvent]:
+    """Server-sent events until the sweep ends: `status` on each change, `history` for each line."""
+    sent, told = None, 0
+    while True:
+        try:
+            current = await run_in_threadpool(status, current.id, request, store)
+            lines = await run_in_threadpool(store.events, current.id, offset=told)
+        except NotFoundError:
+            return
+        except UnavailableError:
+            lines = []
+        for line in lines:
+            yield ServerSentEvent(event="history", data=line)
+        if current != sent:
+            yield ServerSentEvent(event="status", data=current)
+        if current.ended:
+            return
+        sent, told = current, told + len(lines)
+        await asyncio.sleep(POLL_SECONDS)
+
+
+@router.post("/sweeps/{id}/cancel", responses=responses(404, 409))
+def cancel(id: SweepId, request: Request, store: TheStore) -> Status:
+    """Stop the sweep. Finished trials are kept."""
+    return linked(store.cancel(id), request)
+
+
+@router.post("/sweeps/{id}/pause", responses=responses(404, 409))
+def pause(id: SweepId, request: Request, store: TheStore) -> Status:
+    """Start no more of its jobs until it is resumed."""
+    return linked(store.pause(id), request)
+
+
+@router.post("/sweeps/{id}/resume", responses=responses(404, 409))
+def resume(id: SweepId, request: Request, store: TheStore) -> Status:
+    """Go on with a paused sweep."""
+    return linked(store.resume(id), request)
+
+
+@router.post("/sweeps/{id}/retry", responses=responses(404, 409))
+def retry(id: SweepId, request: Request, store: TheStore) -> Status:
+    """Run only the trials that failed, or that a cancelled sweep never reached."""
+    return linked(store.retry(id), request)
+
+
+@router.delete("/sweeps/{id}", status_code=204, responses=responses(404, 409))
+def delete(id: SweepId, store: TheStore) -> None:
+    """Forget a sweep that has ended. Its trials stay cached, and its MLflow runs stay."""
+    store.delete(id)
+    log.info("sweep %s: deleted", id)

@@ -1,0 +1,3 @@
+from nstar_cli.main import main
+
+main()

@@ -1,0 +1,48 @@
+"""`nstar fit`: results for a table of trials run elsewhere."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nstar_cli.options import AsJson, Out
+from nstar_cli.output import writable_folder, write_files
+
+
+class Statistic(StrEnum):
+    median = "median"
+    mean = "mean"
+
+
+def fit(
+    table: Annotated[
+        Path, typer.Argument(help="CSV, TSV, xlsx or Parquet, with arm, d, n, seed and test_error.")
+    ],
+    target_error: Annotated[float, typer.Option(help="The test error that defines n*.")],
+    statistic: Annotated[Statistic, typer.Option(help="How seeds combine.")] = Statistic.median,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(help="A column with another name, as test_error=val_mse. Repeatable."),
+    ] = None,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit n* and the exponents to a table of trials run elsewhere."""
+    from nstar.statistics.analysis import analyse, check_options
+    from nstar.tables.mapping import column_mapping
+    from nstar.tables.trials import read_trials
+    from nstar_cli.display import results_view, show
+
+    check_options(target_error, statistic.value)
+    folder = out and writable_folder(out)
+    trials = read_trials(table, columns=column_mapping(column or ()))
+    results = analyse(trials, target_error=target_error, statistic=statistic.value)
+    show(results, results_view(results), as_json=as_json)
+    if folder is not None:
+        from nstar.report import Study
+        from nstar.report.files import files
+
+        written = files(Study(results=results, table=trials))
+        # The user's own table may be the trials.csv of this very folder.
+        write_files(folder, {n: c for n, c in written.items() if folder / n != table.absolute()})

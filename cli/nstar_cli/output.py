@@ -1,0 +1,42 @@
+"""Where a command's words and files go."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from nstar.errors import InputError, UnavailableError
+
+
+def say(message: str) -> None:
+    """Progress and remarks go to stderr, so that stdout holds results alone."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def writable_folder(folder: Path) -> Path:
+    """Make the folder now, so that a bad `--out` is found before the work and not after it."""
+    folder = Path(os.path.normpath(folder.expanduser().absolute()))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    return folder
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Each file is replaced whole or not at all."""
+    try:
+        for name, content in files.items():
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".{path.name}.{os.getpid()}")
+            try:
+                draft.write_bytes(content)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UnavailableError(f"Cannot write to {folder}: {error.strerror}.") from None
+    say(f"Files: {folder}")

@@ -1,0 +1,200 @@
+"""The commands that are clients of a service.
+
+Those that only read, or that need no workers, fall back on the database in `NSTAR_HOME` when no
+service is set or running. So `nstar list` and `nstar results` also work after `nstar run`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nstar_cli.options import AsJson, Out, Plugins, SpecPath, SweepId, Url, settings_with
+from nstar_cli.output import say, writable_folder, write_files
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from nstar.client import Client
+    from nstar.status import Status
+    from nstar_services.store import Store
+
+
+class State(StrEnum):
+    queued = "queued"
+    running = "running"
+    paused = "paused"
+    succeeded = "succeeded"
+    partial = "partial"
+    failed = "failed"
+    cancelled = "cancelled"
+
+
+def _address(url: str | None) -> str | None:
+    from nstar_services.supervisor import live_service
+
+    settings = settings_with()
+    return url or settings.url or live_service(settings)
+
+
+def _client(url: str | None) -> "Client":
+    from nstar.client import Client
+
+    return Client(_address(url))
+
+
+@contextmanager
+def _service_or_store(url: str | None) -> Iterator["Client | Store"]:
+    if _address(url):
+        with _client(url) as client:
+            yield client
+    else:
+        from nstar_services.store import Store
+
+        with Store.open(settings_with()) as store:
+            yield store
+
+
+def _show_status(status: "Status", as_json: bool) -> None:
+    from nstar_cli.display import show, status_view
+
+    show(status, status_view(status), as_json=as_json)
+
+
+def _show_results(
+    source: "Client | Store", sweep_id: str, folder: "Path | None", as_json: bool
+) -> None:
+    from nstar.client import Client
+    from nstar_cli.display import results_view, show
+
+    found = source.results(sweep_id)
+    show(found, results_view(found), as_json=as_json)
+    if folder is None:
+        return
+    if isinstance(source, Client):
+        write_files(folder, source.files(sweep_id))
+    else:
+        from nstar.report.files import files
+
+        write_files(folder, files(source.study(sweep_id)))
+
+
+def submit(
+    spec: SpecPath,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow it, and print its results.")] = False,
+    out: Out = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="Submitting again with this key gives the same sweep.")
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Queue a sweep and print its id. --out implies --wait."""
+    folder = out and writable_folder(out)
+    with _client(url) as client:
+        status = client.submit(spec, idempotency_key=idempotency_key)
+        if not (wait or folder):
+            for notice in status.notices:
+                say(notice)
+            print(status.model_dump_json(indent=2) if as_json else status.id)
+            return
+
+        from nstar_cli.progress import follow
+
+        say(f"Sweep {status.id}")
+        try:
+            status = follow(client.watch(status.id), lambda: client.results(status.id))
+        except KeyboardInterrupt:
+            say(f"The sweep goes on. To stop it: nstar cancel {status.id}")
+            raise typer.Exit(1) from None
+        _show_results(client, status.id, folder, as_json)
+        say(f"Report: {status.links.report}")
+    raise typer.Exit(0 if status.state == "succeeded" else 1)
+
+
+def plan(spec: SpecPath, as_json: AsJson = False, plugins: Plugins = None, url: Url = None) -> None:
+    """Show the trials, time and memory that a sweep would take."""
+    from nstar_cli.display import plan_view, show
+
+    if _address(url):
+        with _client(url) as client:
+            found = client.plan(spec)
+    else:
+        from nstar_cli.run import admit_here
+        from nstar_services import intake
+        from nstar_services.store import Store
+
+        settings, sweep = admit_here(spec, settings_with(plugins=plugins))
+        with Store.open(settings) as store:
+            found = intake.plan(sweep, store, settings)
+    show(found, plan_view(found), as_json=as_json)
+
+
+def list_(
+    state: Annotated[State | None, typer.Option(help="Only sweeps in this state.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000)] = 50,
+    offset: Annotated[int, typer.Option(min=0, help="Sweeps to skip.")] = 0,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """List sweeps, newest first."""
+    from nstar.status import SweepPage
+    from nstar_cli.display import show, sweeps_view
+
+    with _service_or_store(url) as source:
+        page = source.sweeps(limit=limit, offset=offset, state=state.value if state else None)  # type: ignore[arg-type]
+    if isinstance(page, tuple):
+        page = SweepPage(items=tuple(page[0]), total=page[1], limit=limit, offset=offset)
+    show(page, sweeps_view(page.items), as_json=as_json)
+    if (more := page.total - offset - limit) > 0:
+        say(f"There are {more:,} more; add --offset {offset + limit}.")
+
+
+def status(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
+    """Show where a sweep stands."""
+    with _service_or_store(url) as source:
+        _show_status(source.status(sweep_id), as_json)
+
+
+def results(sweep_id: SweepId, out: Out = None, as_json: AsJson = False, url: Url = None) -> None:
+    """Show a sweep's n* and exponents, as far as it has come."""
+    with _service_or_store(url) as source:
+        if (state := source.status(sweep_id).state) != "succeeded":
+            say(f"These results are incomplete: the sweep's state is {state}.")
+        _show_results(source, sweep_id, out and writable_folder(out), as_json)
+
+
+def cancel(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
+    """Stop a sweep. Its finished trials are kept."""
+    with _service_or_store(url) as source:
+        _show_status(source.cancel(sweep_id), as_json)
+
+
+def pause(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
+    """Start no more of a sweep's jobs until it is resumed."""
+    with _service_or_store(url) as source:
+        _show_status(source.pause(sweep_id), as_json)
+
+
+def resume(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
+    """Go on with a paused sweep."""
+    with _service_or_store(url) as source:
+        _show_status(source.resume(sweep_id), as_json)
+
+
+def retry(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
+    """Run only the trials that failed."""
+    with _service_or_store(url) as source:
+        _show_status(source.retry(sweep_id), as_json)
+
+
+def delete(sweep_id: SweepId, url: Url = None) -> None:
+    """Forget a sweep that has ended. Its trials stay cached until `nstar prune`."""
+    with _service_or_store(url) as source:
+        source.delete(sweep_id)
+    say(f"Sweep {sweep_id} is deleted.")
+
+
+COMMANDS = [submit, plan, list_, status, results, cancel, pause, resume, retry, delete]

@@ -1,0 +1,35 @@
+"""The commands that work on the database itself, with or without a service running."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nstar_cli.options import settings_with
+
+if TYPE_CHECKING:
+    from nstar_services.store import Store
+
+
+def _store() -> "Store":
+    from nstar_services.store import Store
+
+    return Store.open(settings_with())
+
+
+def prune() -> None:
+    """Delete the cached trials that no sweep uses."""
+    with _store() as store:
+        print(f"Pruned {store.prune():,} trials.")
+
+
+def backup(file: Annotated[Path, typer.Argument(help="A new file.")]) -> None:
+    """Write a snapshot of every sweep and trial to one file."""
+    with _store() as store:
+        print(f"Wrote {store.backup(file):,} sweeps to {file.absolute()}.")
+
+
+def restore(file: Annotated[Path, typer.Argument(help="A file from `nstar backup`.")]) -> None:
+    """Fill an empty database from a backup."""
+    with _store() as store:
+        print(f"Restored {store.restore(file):,} sweeps.")

@@ -1,0 +1,229 @@
+"""A running service, from Python."""
+
+import io
+import json
+import secrets
+import time
+import zipfile
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from nstar.errors import (
+    ConflictError,
+    InputError,
+    NotFoundError,
+    NstarError,
+    Problem,
+    SpecError,
+    TooLargeError,
+    UnavailableError,
+)
+from nstar.plans import Plan
+from nstar.results import Results
+from nstar.settings import load_settings
+from nstar.spec.sweep import SweepSpec, read_spec_file
+from nstar.status import Event, Status, SweepPage, SweepState
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+SpecLike = SweepSpec | Mapping[str, Any] | PathLike[str] | str | bytes
+"""A spec, the mapping for one, the path of its file, or the bytes of that file."""
+
+_ERRORS: dict[int, type[NstarError]] = {
+    404: NotFoundError,
+    409: ConflictError,
+    413: TooLargeError,
+    422: InputError,
+}
+
+
+class Client:
+    """Refusals are raised as the exceptions of :mod:`nstar.errors`, with the service's words.
+
+    ``url`` and ``token`` default to ``NSTAR_URL`` (or port 8000 here) and ``NSTAR_TOKEN``.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, timeout: float = 120
+    ) -> None:
+        self._settings = load_settings()
+        url = url or self._settings.url or DEFAULT_URL
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        if token is None and self._settings.token is not None:
+            token = self._settings.token.get_secret_value()
+        try:
+            local = httpx.URL(self.url).host in ("localhost", "127.0.0.1", "::1")
+        except httpx.InvalidURL as error:
+            raise InputError(f"{url!r} is not the address of a service: {error}") from None
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers={b"Authorization": f"Bearer {token.strip()}".encode()} if token else {},
+            timeout=timeout,
+            trust_env=not local,  # a proxy cannot reach this machine's loopback
+        )
+
+    def submit(self, spec: SpecLike, *, idempotency_key: str | None = None) -> Status:
+        """Queue a sweep. A lost reply is asked for again, and never makes a second sweep."""
+        key = quote(idempotency_key or secrets.token_hex(16), safe=" !\"#$&'()*+,/:;<=>?@[]{|}")
+        request = {"content": self._body(spec), "headers": {"Idempotency-Key": key}}
+        try:
+            reply = self._call("POST", "/v1/sweeps", **request)
+        except UnavailableError as error:
+            if not isinstance(error.__cause__, httpx.ReadError | httpx.RemoteProtocolError):
+                raise
+            reply = self._call("POST", "/v1/sweeps", **request)
+        return Status.model_validate_json(reply.content)
+
+    def plan(self, spec: SpecLike) -> Plan:
+        """The trials, time and memory that the sweep would take."""
+        reply = self._call("POST", "/v1/plans", content=self._body(spec))
+        return Plan.model_validate_json(reply.content)
+
+    def sweeps(
+        self, *, limit: int = 100, offset: int = 0, state: SweepState | None = None
+    ) -> SweepPage:
+        query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})  # type: ignore[dict-item]
+        return SweepPage.model_validate_json(self._call("GET", "/v1/sweeps", params=query).content)
+
+    def status(self, sweep_id: str) -> Status:
+        return Status.model_validate_json(self._sweep("GET", sweep_id).content)
+
+    def watch(self, sweep_id: str, *, patience: float = 60) -> Iterator[Status]:
+        """The status, at least once a second, until the sweep ends.
+
+        It rides out an outage of up to ``patience`` seconds, such as a restart of the service.
+        """
+        started = answered = time.monotonic()
+        status = self.status(sweep_id)
+        yield status
+        while not status.ended:
+            time.sleep(min(0.5, 0.02 + (time.monotonic() - started) / 100))
+            try:
+                status, answered = self.status(sweep_id), time.monotonic()
+            except UnavailableError:
+                if time.monotonic() - answered > patience:
+                    raise
+            yield status
+
+    def wait(self, sweep_id: str, *, timeout: float | None = None) -> Status:
+        """The status at the sweep's end. Raises ``TimeoutError`` if that takes too long."""
+        started = time.monotonic()
+        for status in self.watch(sweep_id):
+            if not status.ended and timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(f"Sweep {sweep_id} is still {status.state} after {timeout:g} s.")
+        return status
+
+    def results(self, sweep_id: str) -> Results:
+        """Partial while the sweep runs. See its ``exponents_frame`` and ``plot``."""
+        return Results.model_validate_json(self._sweep("GET", sweep_id, "/results").content)
+
+    def trials(self, sweep_id: str) -> "pd.DataFrame":
+        """Every trial, a row each. :func:`nstar.fit` takes it as it is."""
+        from nstar.tables.records import from_records
+
+        rows: list[dict[str, Any]] = []
+        while True:
+            query = {"limit": 10_000, "offset": len(rows)}
+            page = self._sweep("GET", sweep_id, "/trials", params=query).json()
+            rows += page["items"]
+            if not page["items"] or len(rows) >= page["total"]:
+                return from_records(rows)
+
+    def report(self, sweep_id: str) -> str:
+        """The report, as one self-contained HTML page."""
+        return self._sweep("GET", sweep_id, "/report").text
+
+    def files(self, sweep_id: str) -> dict[str, bytes]:
+        """The report, figures, results, trials and spec, by their relative paths."""
+        with zipfile.ZipFile(
+            io.BytesIO(self._sweep("GET", sweep_id, "/files.zip").content)
+        ) as zip_:
+            paths = map(PurePosixPath, zip_.namelist())
+            inside = [str(p) for p in paths if not p.is_absolute() and ".." not in p.parts]
+            return {name: zip_.read(name) for name in inside}
+
+    def history(self, sweep_id: str) -> list[Event]:
+        return list(map(Event.model_validate, self._sweep("GET", sweep_id, "/history").json()))
+
+    def cancel(self, sweep_id: str) -> Status:
+        """Stop for good. Finished trials are kept."""
+        return Status.model_validate_json(self._sweep("POST", sweep_id, "/cancel").content)
+
+    def pause(self, sweep_id: str) -> Status:
+        return Status.model_validate_json(self._sweep("POST", sweep_id, "/pause").content)
+
+    def resume(self, sweep_id: str) -> Status:
+        return Status.model_validate_json(self._sweep("POST", sweep_id, "/resume").content)
+
+    def retry(self, sweep_id: str) -> Status:
+        """Run the trials that failed, or that a cancelled sweep never reached."""
+        return Status.model_validate_json(self._sweep("POST", sweep_id, "/retry").content)
+
+    def delete(self, sweep_id: str) -> None:
+        """Forget a sweep that has ended. Its trials stay cached."""
+        self._sweep("DELETE", sweep_id)
+
+    def catalog(self) -> dict[str, Any]:
+        """The tasks and models on offer, with their JSON schemas."""
+        return self._call("GET", "/v1/catalog").json()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def _body(self, spec: SpecLike) -> bytes:
+        if isinstance(spec, SweepSpec):
+            return spec.to_yaml().encode()
+        if isinstance(spec, Mapping):
+            return json.dumps(dict(spec), default=_plain).encode()
+        return spec if isinstance(spec, bytes) else read_spec_file(spec, self._settings)
+
+    def _sweep(self, method: str, sweep_id: str, tail: str = "", **request: Any) -> httpx.Response:
+        if not (sweep_id.isascii() and sweep_id.isalnum()):
+            raise NotFoundError(f"There is no sweep {sweep_id[:64]!r}.")
+        return self._call(method, f"/v1/sweeps/{sweep_id}{tail}", **request)
+
+    def _call(self, method: str, route: str, **request: Any) -> httpx.Response:
+        try:
+            reply = self._http.request(method, route, **request)
+        except httpx.TransportError as error:
+            raise UnavailableError(
+                f"No service answers at {self.url} ({error or type(error).__name__}). "
+                "Start one with `nstar serve`, or set NSTAR_URL."
+            ) from error
+        if not reply.is_success:
+            raise _refusal(reply, self.url)
+        return reply
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays, and ranges, as they turn up in specs built in a notebook."""
+    if isinstance(value, range):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise InputError(f"A spec holds numbers, text, lists and mappings, not {type(value).__name__}.")
+
+
+def _refusal(reply: httpx.Response, url: str) -> NstarError:
+    try:
+        body = reply.json()
+        detail, problems = body["detail"], [Problem(**problem) for problem in body["problems"]]
+    except (ValueError, KeyError, TypeError):
+        return UnavailableError(f"{url} answered {reply.status_code} {reply.reason_phrase}.")
+    if problems:
+        return SpecError(problems)
+    return _ERRORS.get(reply.status_code, UnavailableError)(detail)

@@ -1,0 +1,131 @@
+"""What a sweep would cost, worked out before anything is spent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from nstar.status import Reply
+
+if TYPE_CHECKING:
+    from nstar.search import Outcome
+    from nstar.spec.admission import Admitted
+    from nstar.spec.base import Device
+    from nstar.spec.sweep import SweepSpec
+    from nstar.trials import Cell, Recipe
+
+
+class PlannedTrials(Reply):
+    total: int
+    cached: int
+    to_run: int
+
+
+class Cost(Reply):
+    trials: PlannedTrials
+    exact: bool
+    """Whether the counts are exact: for lists of n, and for a search that is wholly cached."""
+    cpu_seconds: float
+    """Estimated time on one CPU core. Time on a GPU is not modelled."""
+    peak_memory_bytes: int
+    """The estimate for the largest trial, which is what one worker needs."""
+
+
+class Plan(Cost):
+    seconds: float
+    """Estimated time to train on `workers` idle cores, without start-up."""
+    workers: int
+    arms: dict[str, Cost]
+    notices: tuple[str, ...]
+    spec: dict[str, Any]
+    """The spec as it would run, with defaults filled in."""
+
+
+class Cache(Protocol):
+    def cached_counts(self, recipe: "Recipe", seeds: int) -> Mapping[int, int]:
+        """For each n, how many of the first seeds are stored."""
+
+    def cached_outcomes(self, recipe: "Recipe", seeds: int) -> Mapping[int, "Outcome"]:
+        """The cells in which all of them are."""
+
+
+def make_plan(admitted: "Admitted", cache: Cache, *, workers: int, has_gpus: bool) -> Plan:
+    spec = admitted.spec
+    arms = {}
+    for label in spec.arms:
+        gpus = spec.resources_of(label).gpus
+        on_gpu = has_gpus if gpus == "auto" else gpus > 0
+        arms[label] = _Arm(spec, label, "cuda" if on_gpu else "cpu", cache).cost()
+    costs = arms.values()
+    cpu_seconds = sum(cost.cpu_seconds for cost in costs)
+    return Plan(
+        trials=_trials(sum(c.trials.total for c in costs), sum(c.trials.cached for c in costs)),
+        exact=all(cost.exact for cost in costs),
+        cpu_seconds=cpu_seconds,
+        peak_memory_bytes=max(cost.peak_memory_bytes for cost in costs),
+        seconds=cpu_seconds / workers,
+        workers=workers,
+        arms=arms,
+        notices=admitted.notices,
+        spec=spec.model_dump(mode="json", exclude_none=True),
+    )
+
+
+def _trials(total: int, cached: int) -> PlannedTrials:
+    return PlannedTrials(total=total, cached=cached, to_run=total - cached)
+
+
+@dataclass(frozen=True)
+class _Arm:
+    spec: "SweepSpec"
+    label: str
+    device: "Device"
+    cache: Cache
+
+    def cost(self) -> Cost:
+        spec = self.spec
+        recipes = {
+            (d, effort): spec.recipe(self.label, d, effort=effort, device=self.device)
+            for d in spec.dims_of(self.label)
+            for effort in spec.efforts_of(self.label)
+        }
+        counts = {
+            at: self.cache.cached_counts(recipe, spec.seeds) for at, recipe in recipes.items()
+        }
+        cells, exact = self._cells(recipes)
+        cached, memory = 0, 0.0
+        times: dict[tuple[int, int], list[float]] = {}
+        for cell in cells:
+            recipe, stored = (
+                recipes[cell.d, cell.effort],
+                counts[cell.d, cell.effort].get(cell.n, 0),
+            )
+            cached += stored
+            if stored < spec.seeds:
+                seconds = (spec.seeds - stored) * recipe.seconds(cell.n)
+                times.setdefault((cell.d, cell.effort), []).append(seconds)
+                memory = max(memory, recipe.memory_bytes(cell.n))
+        whole_curve = spec.arms[self.label].model.whole_curve
+        return Cost(
+            trials=_trials(len(cells) * spec.seeds, cached),
+            exact=exact,
+            cpu_seconds=sum(max(curve) if whole_curve else sum(curve) for curve in times.values()),
+            peak_memory_bytes=int(memory),
+        )
+
+    def _cells(self, recipes: Mapping[tuple[int, int], "Recipe"]) -> tuple[list["Cell"], bool]:
+        """The cells that the arm will ask for, and whether that is known or a guess."""
+        from nstar.search import asked_cells, expected_cells
+        from nstar.trials import Cell
+
+        spec, label = self.spec, self.label
+        if isinstance(spec.samples_of(label, spec.dims_of(label)[0]), tuple):
+            return asked_cells(spec, label, {}), True
+        stored = {
+            Cell(label, d, n, effort): outcome
+            for (d, effort), recipe in recipes.items()
+            for n, outcome in self.cache.cached_outcomes(recipe, spec.seeds).items()
+        }
+        asked = asked_cells(spec, label, stored)
+        if all(cell in stored for cell in asked):
+            return asked, True
+        return expected_cells(spec, label, stored), False

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from nstar.report import Study
     from nstar.results import Results
+    from nstar.search import Outcome
 
 
 def analysed(spec: SweepSpec, table: "pd.DataFrame") -> "Results":
@@ -162,6 +163,22 @@ class Findings(Transactional):
         number = find(connection, sweep_id).number
         arms = list(spec_of(connection, number).arms)
         return _traces(connection, number, arms.index(cell.arm), cell) if cell.arm in arms else {}
+
+    @reads
+    def cached_outcomes(
+        self, connection: Connection, recipe: Recipe, seeds: int
+    ) -> dict[int, "Outcome"]:
+        """By n, the cells whose first ``seeds`` seeds are all in the cache."""
+        import numpy as np
+
+        from nstar.search import Outcome
+
+        query = select(trials.c.n, trials.c.test_error, trials.c.train_error)
+        query = query.where(trials.c.recipe == recipe.key, trials.c.seed < seeds)
+        cells: dict[int, list[tuple[float, float]]] = {}
+        for n, test, train in connection.execute(query.order_by(trials.c.n, trials.c.seed)):
+            cells.setdefault(n, []).append((test, train))
+        return {n: Outcome(*np.array(cell).T) for n, cell in cells.items() if len(cell) == seeds}
 
     @reads
     def cached_counts(

@@ -1,0 +1,237 @@
+"""The sweeps under way, and the way of a worker's reply into each that waits for it."""
+
+import logging
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from sqlalchemy.exc import IntegrityError
+
+from nstar.errors import UnavailableError
+from nstar.status import ENDED, Fault
+from nstar.trials import Job
+from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.finisher import Finisher
+from nstar_services.dispatcher.retries import Cause, Ledger, Trial
+from nstar_services.dispatcher.sweep import Sweep
+from nstar_services.dispatcher.tasks import Failure, Task
+from nstar_services.dispatcher.worker import Reply
+from nstar_services.store.queue import Errors, Header, LeadLostError, Queue
+
+log = logging.getLogger(__name__)
+
+ADMISSION_SECONDS = 0.03
+"""The longest spell of loading sweeps, so that a flood of them does not leave workers idle."""
+
+
+class Board:
+    def __init__(self, queue: Queue, finisher: Finisher, *, max_attempts: int) -> None:
+        self.sweeps: dict[str, Sweep] = {}
+        self.arrivals: dict[str, Header] = {}
+        """Sweeps to load."""
+        self.unplaced: dict[str, Header] = {}
+        """Sweeps that cannot be loaded before the cluster's GPUs are known."""
+        self.max_attempts = max_attempts
+        self._queue, self._finisher = queue, finisher
+        self._ledgers = {key: Ledger(strikes=found) for key, found in queue.strikes().items()}
+        self._watchers: defaultdict[str, dict[Curve, Sweep]] = defaultdict(dict)
+        self._touched: set[Sweep] = set()
+
+    def ledger(self, curve: Curve) -> Ledger:
+        return self._ledgers.get(curve.recipe.key) or Ledger()
+
+    def touch(self, sweep: Sweep) -> None:
+        """Have the next ``settle`` advance the sweep and write what has changed."""
+        self._touched.add(sweep)
+
+    def hear(self, sweep_id: str, header: Header | None) -> None:
+        """Follow a change that a user has made."""
+        self.arrivals.pop(sweep_id, None)
+        self.unplaced.pop(sweep_id, None)
+        log.info("sweep=%s is %s", sweep_id, header.state if header else "deleted")
+        if sweep := self.sweeps.get(sweep_id):
+            if header and header.state not in ENDED and header.epoch == sweep.header.epoch:
+                sweep.paused = header.state == "paused"
+                sweep.wait_for(None)
+                self.touch(sweep)
+                return
+            self._remove(sweep)
+        if header and header.state in ("queued", "running"):
+            self.arrivals[sweep_id] = header
+
+    def admit(self, cluster_gpus: float | None) -> None:
+        """Load sweeps that have arrived, the most urgent first."""
+        if cluster_gpus is not None:
+            self.arrivals |= self.unplaced
+            self.unplaced.clear()
+        deadline = time.monotonic() + ADMISSION_SECONDS
+        for header in sorted(self.arrivals.values(), key=lambda h: (-h.priority, h.number)):
+            del self.arrivals[header.id]
+            with self._alone(header):
+                if stored := self._queue.load(header.id):
+                    sweep = Sweep(stored, self._queue)
+                    if sweep.place(cluster_gpus):
+                        self.sweeps[sweep.id] = sweep
+                        self.touch(sweep)
+                        self.settle()
+                    else:
+                        self.unplaced[header.id] = header
+            if time.monotonic() > deadline:
+                break
+
+    @contextmanager
+    def _alone(self, header: Header) -> Iterator[None]:
+        """A sweep that breaks the dispatcher's own code fails, and the others go on."""
+        try:
+            yield
+        except (UnavailableError, LeadLostError):
+            raise
+        except Exception as error:
+            log.exception("sweep=%s cannot go on", header.id)
+            if sweep := self.sweeps.get(header.id):
+                self._remove(sweep)
+            message = f"The sweep cannot go on: {error}"[:1000]
+            self._queue.finish(
+                header, None, Fault(message=message, traceback=traceback.format_exc())
+            )
+
+    def settle(self) -> None:
+        """Advance the searches that can, write what has changed, and end what is complete."""
+        touched, self._touched = self._touched, set()
+        for sweep in touched:
+            with self._alone(sweep.header):
+                sweep.advance()
+                for curve in sweep.curves.values():
+                    if curve.missing:
+                        self._watchers[curve.recipe.key][curve] = sweep
+        touched = {sweep for sweep in touched if self._is_on(sweep)}
+        try:
+            if updates := [update for sweep in touched if (update := sweep.take_update())]:
+                self._queue.save(updates)
+        except IntegrityError:  # trials were pruned between finding them and taking them up
+            self._reload(touched)
+            return
+        for sweep in touched:
+            if sweep.complete and not sweep.paused:
+                self._remove(sweep)
+                self._finisher.finish(sweep.header)
+
+    def _is_on(self, sweep: Sweep) -> bool:
+        return self.sweeps.get(sweep.id) is sweep
+
+    def _reload(self, sweeps: Iterable[Sweep]) -> None:
+        for sweep in sweeps:
+            self._remove(sweep)
+            self.arrivals[sweep.id] = sweep.header
+
+    def _remove(self, sweep: Sweep) -> None:
+        del self.sweeps[sweep.id]
+        self._touched.discard(sweep)
+        for curve in sweep.curves.values():
+            self._unwatch(curve)
+
+    def _unwatch(self, curve: Curve) -> None:
+        self._watchers.get(curve.recipe.key, {}).pop(curve, None)
+        self._tidy(curve.recipe.key)
+
+    def _tidy(self, key: str) -> None:
+        if not self._watchers.get(key):
+            self._watchers.pop(key, None)
+            if (ledger := self._ledgers.get(key)) and not ledger.held:
+                del self._ledgers[key]
+                if ledger.strikes:
+                    self._queue.forgive(key)
+
+    def waiting_on(self, task: Task) -> list[tuple[Curve, Sweep]]:
+        """Whoever would gain by the task."""
+        if not isinstance(job := task.work, Job):
+            return [(task.curve, task.sweep)] if self._is_on(task.sweep) else []
+        return [
+            (curve, sweep)
+            for curve, sweep in self._watchers.get(job.recipe.key, {}).items()
+            if any(curve.wants(*trial) for trial in job.trials)
+        ]
+
+    def begin(self, task: Task) -> None:
+        if isinstance(job := task.work, Job):
+            if not self._queue.claim(task.token, job):
+                raise LeadLostError("Another dispatcher holds trials that this one took for free.")
+            self._ledgers.setdefault(job.recipe.key, Ledger()).hold(job.trials)
+        else:
+            task.curve.preparing = True
+        task.sweep.start()
+        self.touch(task.sweep)
+
+    def end(self, task: Task, outcome: Reply | Failure) -> None:
+        if not isinstance(job := task.work, Job):
+            task.curve.preparing = False
+            if self._is_on(task.sweep):
+                self._prepared(task.sweep, task.curve, outcome)
+            return
+        self._ledgers[job.recipe.key].release(job.trials)
+        if isinstance(outcome, Reply):
+            self._commit(task, job, outcome)
+        else:
+            self._release(task, job, outcome)
+        self._tidy(job.recipe.key)
+
+    def _prepared(self, sweep: Sweep, curve: Curve, outcome: Reply | Failure) -> None:
+        if isinstance(outcome, Reply):
+            if outcome.recipe is None or outcome.recipe.key != curve.recipe.key:
+                self._unwatch(curve)
+            sweep.prepared(curve, outcome.recipe)
+        else:
+            # An exception here is about the set-up, and would only come again.
+            certain = outcome.cause is Cause.ERROR
+            curve.preparation_strikes += outcome.cause.strike
+            curve.broken = certain or curve.preparation_strikes >= self.max_attempts
+            self._report(sweep, curve, outcome, final=curve.broken)
+            if curve.broken:
+                sweep.fail(curve, curve.hopeless({}))
+        self.touch(sweep)
+        self.settle()  # before another reply can pass the curve by, under its new key
+
+    def _commit(self, task: Task, job: Job, reply: Reply) -> None:
+        task.curve.measured(job.trials, reply.seconds)
+        task.sweep.served += reply.seconds - task.seconds
+        self._ledgers[job.recipe.key].clear(job.trials)
+        errors = {(r.n, r.seed): Errors(r.test_error, r.train_error) for r in reply.records}
+        gainers = set()
+        for curve, sweep in self.waiting_on(task):
+            its_own = (sweep.id, curve.arm) == (task.sweep.id, task.curve.arm)
+            sweep.credit(curve, errors, cached=not its_own)
+            gainers.add(sweep)
+        self._touched |= gainers
+        updates = [update for sweep in gainers if (update := sweep.take_update())]
+        if not self._queue.commit(
+            task.token, job, reply.records, versions=reply.versions, updates=updates
+        ):
+            self._reload(gainers)  # the commit's reply was lost; the database knows best
+
+    def _release(self, task: Task, job: Job, failure: Failure) -> None:
+        ledger = self._ledgers[job.recipe.key]
+        spent = ledger.strike(job.trials, failure.cause, self.max_attempts)
+        self._queue.release(task.token, strike=failure.cause.strike, limit=self.max_attempts)
+        if failure.cause is not Cause.WITHDRAWN:
+            self.give_up(task, spent, failure)
+
+    def give_up(self, task: Task, spent: list[Trial], failure: Failure) -> None:
+        """Report a task's failure, and fail the spent trials and those that have no hope."""
+        ledger = self.ledger(task.curve)
+        ledger.clear(spent)
+        for curve, sweep in self.waiting_on(task):
+            self._report(sweep, curve, failure, final=bool(spent))
+            sweep.fail(curve, spent)
+            sweep.fail(curve, curve.hopeless(ledger.held))
+            self.touch(sweep)
+
+    def _report(self, sweep: Sweep, curve: Curve, failure: Failure, *, final: bool) -> None:
+        if failure.cause is Cause.WITHDRAWN:
+            return
+        then = "Trials have failed." if final else "Trying again."
+        where = f"{curve.arm} at d={curve.recipe.d}"
+        sweep.note(failure.cause.value, f"{where}: {failure.message.rstrip('.')}. {then}")
+        if final or failure.cause is not Cause.WORKER_DIED:  # workers come and go
+            sweep.blame(curve, failure.message, failure.details)

@@ -1,0 +1,49 @@
+"""The statistics at a sweep's end, on a thread of their own so that no worker waits for them."""
+
+import logging
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import import_module
+
+from nstar.errors import NotFoundError, UnavailableError
+from nstar.status import Fault
+from nstar_services.store import Store
+from nstar_services.store.findings import analysed
+from nstar_services.store.queue import Header, Queue
+
+log = logging.getLogger(__name__)
+
+
+class Finisher:
+    def __init__(self, store: Store, queue: Queue) -> None:
+        self._store, self._queue = store, queue
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="finisher")
+        self._unchecked: list[Future[None]] = []
+
+    def warm_up(self) -> None:
+        """Load the statistics now, and not while a user waits for the first results."""
+        for module in ("nstar.trial_table", "nstar.statistics.analysis"):
+            self._thread.submit(import_module, module)
+
+    def finish(self, header: Header) -> None:
+        self._unchecked.append(self._thread.submit(self._finish, header))
+
+    def check(self) -> None:
+        """Raise what stopped the thread from ending a sweep."""
+        while self._unchecked and self._unchecked[0].done():
+            self._unchecked.pop(0).result()
+
+    def _finish(self, header: Header) -> None:
+        results = fault = None
+        try:
+            results = analysed(*self._store.spec_and_table(header.id)).model_dump_json()
+        except NotFoundError:
+            return  # cancelled and deleted at the last moment
+        except UnavailableError:
+            raise
+        except Exception as error:
+            log.exception("sweep=%s has trials that cannot be analysed", header.id)
+            message = f"The trials cannot be analysed: {error}"
+            fault = Fault(message=message, traceback=traceback.format_exc())
+        if state := self._queue.finish(header, results, fault):
+            log.info("sweep=%s %s", header.id, state)

@@ -1,0 +1,117 @@
+"""The dispatcher's loop. One thread makes every decision, and the database keeps them."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from nstar.errors import UnavailableError
+from nstar.settings import Settings
+from nstar_services.dispatcher.board import Board
+from nstar_services.dispatcher.cluster import Cluster
+from nstar_services.dispatcher.finisher import Finisher
+from nstar_services.dispatcher.lead import Lead, Report
+from nstar_services.dispatcher.pool import Pool
+from nstar_services.dispatcher.scheduler import Scheduler
+from nstar_services.store import Store
+from nstar_services.store.queue import Queue
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.02
+"""How soon a new sweep, or a cancellation, is noticed."""
+REVIEW_SECONDS = 0.2
+RECONNECT_SECONDS = 1.0
+WARM_WORKERS = 4
+"""A service starts up to so many at once, so that its first sweep need not wait for them."""
+
+
+class Dispatcher:
+    """With ``only``, it runs that sweep alone, and starts Ray only if there is work for it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        lead: Lead,
+        cluster: Cluster,
+        *,
+        only: str | None,
+        on_connect: Callable[[], None],
+    ) -> None:
+        self._lead, self._cluster, self._only, self._on_connect = lead, cluster, only, on_connect
+        self._queue = Queue(store.database, lead.holder)
+        self._finisher = Finisher(store, self._queue)
+        self._board = Board(self._queue, self._finisher, max_attempts=settings.max_attempts)
+        self._pool = Pool(cluster, settings)
+        self._scheduler = Scheduler(self._board, self._pool, settings)
+        self._reviewed = self._tried_ray = -math.inf
+        self._outage: str | None = None
+        for header in self._queue.unended():
+            if only in (None, header.id):
+                self._board.hear(header.id, header)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._board.sweeps or self._board.arrivals or self._board.unplaced)
+
+    def turn(self) -> None:
+        """Take in what has happened, act on it, and wait a moment for more."""
+        board, pool = self._board, self._pool
+        endings = pool.collect(0 if board.arrivals else POLL_SECONDS)
+        for task, outcome in endings or ():
+            board.end(task, outcome)
+        if news := self._queue.has_news():
+            for sweep_id, header in self._queue.news().items():
+                if self._only in (None, sweep_id):
+                    board.hear(sweep_id, header)
+        due = time.monotonic() - self._reviewed > REVIEW_SECONDS
+        if endings is None and not (news or due or board.arrivals):
+            return
+        board.settle()
+        board.admit(self._cluster.gpus())
+        self._scheduler.assign()
+        if due or news:
+            self._review()
+        board.settle()
+
+    def _review(self) -> None:
+        self._finisher.check()
+        self._scheduler.review()
+        for task, failure in self._pool.enforce():
+            self._board.end(task, failure)
+        demand = self._scheduler.demand()
+        if not self._cluster.connected and (demand or self._board.unplaced or not self._only):
+            self._connect()
+        if self._cluster.connected:
+            self._pool.resize(demand)
+        nodes = self._cluster.nodes
+        self._lead.report(
+            Report(
+                up=self._outage is None,
+                detail=self._outage or "; ".join(self._pool.refusals()) or None,
+                workers=tuple(self._pool.workers()),
+                cpus=sum(node.cpus for node in nodes),
+                gpus=sum(node.gpus for node in nodes),
+            )
+        )
+        self._reviewed = time.monotonic()
+
+    def _connect(self) -> None:
+        if time.monotonic() - self._tried_ray < RECONNECT_SECONDS:
+            return
+        self._board.settle()
+        self._lead.report(Report(False, self._outage or "Ray is starting"))
+        try:
+            self._cluster.connect()
+        except UnavailableError as error:
+            if self._outage != str(error):
+                log.warning("%s", error)
+            self._outage = str(error)
+        else:
+            self._outage = None
+            if not self._only and not self._cluster.address:
+                self._pool.resize({0.0: WARM_WORKERS})
+            self._finisher.warm_up()
+        self._on_connect()
+        self._tried_ray = time.monotonic()

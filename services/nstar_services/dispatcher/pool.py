@@ -1,0 +1,205 @@
+"""The workers: one long-lived process for each slot, started on demand and stopped when idle."""
+
+import logging
+import math
+import pickle
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nstar import __version__
+from nstar.settings import Settings
+from nstar_services.dispatcher.cluster import Actor, Cluster, Ticket, WorkerLostError
+from nstar_services.dispatcher.retries import Cause
+from nstar_services.dispatcher.tasks import Failure, Task
+from nstar_services.dispatcher.worker import Reply
+from nstar_services.store import Worker
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 1.5
+"""How long a job that nobody wants may run on. Most end sooner, and their worker stays warm."""
+
+Ending = tuple[Task, Reply | Failure]
+
+
+@dataclass(eq=False)
+class Slot:
+    actor: Actor
+    gpus: float
+    greeting: Ticket | None
+    """None once it has arrived."""
+    host: str = ""
+    pid: int = 0
+    tasks: deque[tuple[Task, Ticket]] = field(default_factory=deque)
+    """The first is running, and the second waits at the worker."""
+    since: float = field(default_factory=time.monotonic)
+    """When it began its task, or fell idle."""
+    surplus: bool = False
+    """Its share of the cluster is wanted for something else."""
+
+    @property
+    def ticket(self) -> Ticket | None:
+        return self.tasks[0][1] if self.tasks else self.greeting
+
+
+class Pool:
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        self.slots: list[Slot] = []
+        self._cluster, self._settings = cluster, settings
+        self._refused: dict[str, str] = {}
+        self._false_starts = 0
+        self._start_fault = ""
+        self._next_start = 0.0
+
+    def ready(self, gpus: float | None = None) -> list[Slot]:
+        return [slot for slot in self.slots if slot.greeting is None and gpus in (None, slot.gpus)]
+
+    def tasks(self) -> Iterator[Task]:
+        return (task for slot in self.slots for task, _ in slot.tasks)
+
+    def workers(self) -> list[Worker]:
+        return [
+            Worker(
+                host=slot.host,
+                pid=slot.pid,
+                gpus=slot.gpus,
+                sweep_id=slot.tasks[0][0].sweep.id if slot.tasks else None,
+            )
+            for slot in self.ready()
+        ]
+
+    def refusals(self) -> list[str]:
+        """Why nodes that are in the cluster go unused."""
+        return [self._refused[node.id] for node in self._cluster.nodes if node.id in self._refused]
+
+    def capacity(self, gpus: float) -> int:
+        """How many such workers the cluster could hold."""
+        nodes = [node for node in self._cluster.nodes if node.id not in self._refused]
+        if gpus:
+            return sum(int(node.gpus) for node in nodes) * int(1 / gpus + 1e-9)
+        cpus = sum(int(node.cpus) for node in nodes)
+        return min(cpus, self._settings.workers or cpus)
+
+    def shortage(self, gpus: float) -> str:
+        """Why work that needs such a worker is not running."""
+        unit = "GPU" if gpus else "CPU"
+        if not self.capacity(gpus):
+            return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
+        if ready := self.ready(gpus):
+            plural = len(ready) > 1
+            return f"{'all' if plural else 'the'} {unit} worker{'s are' if plural else ' is'} busy"
+        if self._false_starts > 2:
+            return f"workers die as they start: {self._start_fault}"
+        starting = [time.monotonic() - slot.since for slot in self.slots if slot.gpus == gpus]
+        if starting and min(starting) < 20:
+            return "a worker is starting"
+        return f"the cluster's {unit}s are taken by other work"
+
+    def resize(self, demand: Mapping[float, int]) -> None:
+        """Start and stop workers to suit the demand, of which the first has first call on GPUs."""
+        now, gpus_left = time.monotonic(), self.capacity(1)
+        for gpus in dict.fromkeys([*demand, *(slot.gpus for slot in self.slots)]):
+            room = self.capacity(gpus)
+            if gpus:
+                each = int(1 / gpus + 1e-9)
+                room = gpus_left * each
+                gpus_left -= math.ceil(min(room, demand.get(gpus, 0)) / each)
+            slots = [slot for slot in self.slots if slot.gpus == gpus]
+            slots.sort(key=lambda slot: (slot.greeting is not None, not slot.tasks))
+            wanted = min(room, demand.get(gpus, 0))
+            # An idle GPU worker stays only while no other kind of worker could want its place.
+            rivals = gpus and any(other and other != gpus for other in demand)
+            for index, slot in enumerate(slots):
+                slot.surplus = index >= (wanted if rivals else room)
+                tired = index >= wanted and now - slot.since > self._settings.idle_seconds
+                if not slot.tasks and (slot.surplus or tired):
+                    self._stop(slot)
+            if now >= self._next_start:
+                for _ in range(wanted - len(slots)):
+                    actor, greeting = self._cluster.start_worker(gpus, self._refused)
+                    self.slots.append(Slot(actor, gpus, greeting))
+
+    def send(self, slot: Slot, task: Task) -> None:
+        if not slot.tasks:
+            slot.since = time.monotonic()
+        slot.tasks.append((task, self._cluster.send(slot.actor, pickle.dumps(task.work))))
+
+    def collect(self, seconds: float) -> list[Ending] | None:
+        """Wait for workers to answer, and return the tasks that ended. None if none answered."""
+        waiting = {slot.ticket: slot for slot in self.slots if slot.ticket is not None}
+        if not (tickets := self._cluster.ready(list(waiting), seconds)):
+            return None
+        endings: list[Ending] = []
+        for ticket in tickets:
+            slot = waiting[ticket]
+            try:
+                endings += self._hear(slot, self._cluster.fetch(ticket))
+            except WorkerLostError as error:
+                endings += self._bury(slot, str(error))
+        return endings
+
+    def _hear(self, slot: Slot, message: Any) -> list[Ending]:
+        slot.since = time.monotonic()
+        if slot.greeting is not None:
+            self._greet(slot, message)
+            return []
+        task, _ = slot.tasks.popleft()
+        reply: Reply = pickle.loads(message)
+        if reply.error is None:
+            return [(task, reply)]
+        endings: list[Ending] = [(task, Failure(Cause.ERROR, reply.error, reply.traceback))]
+        if slot.gpus and "CUDA" in reply.error:  # its process may never use the GPU again
+            endings += self._stop(slot)
+        return endings
+
+    def _greet(self, slot: Slot, greeting: dict[str, Any]) -> None:
+        slot.greeting, slot.host, slot.pid = None, greeting["host"], greeting["pid"]
+        self._false_starts = 0
+        if greeting["version"] not in (None, __version__):
+            fault = f"it has nstar {greeting['version']}, and the dispatcher has {__version__}"
+        elif greeting["problem"]:
+            fault = f"it cannot load nstar ({greeting['problem']})"
+        else:
+            return
+        refusal = f"node {slot.host} ({greeting['node'][:8]}) is refused: {fault}"
+        if greeting["node"] not in self._refused:
+            log.warning("%s", refusal)
+        self._refused[greeting["node"]] = refusal
+        self._stop(slot)
+
+    def _bury(self, slot: Slot, details: str) -> list[Ending]:
+        if slot.greeting is not None:
+            self._false_starts += 1
+            self._start_fault = details.strip().rpartition("\n")[2][:300]
+            self._next_start = time.monotonic() + min(10.0, 0.1 * 2**self._false_starts)
+            log.warning("A worker died as it started: %s", self._start_fault)
+        message = "The worker died during a job: it crashed, ran out of memory, or was killed."
+        where = f"Process {slot.pid} on {slot.host}: {details}"
+        return self._stop(slot, Failure(Cause.WORKER_DIED, message, where))
+
+    def enforce(self) -> list[Ending]:
+        """End jobs that are past the time limit, and those that no sweep wants any more."""
+        now, limit = time.monotonic(), self._settings.job_seconds
+        endings: list[Ending] = []
+        for slot in [slot for slot in self.slots if slot.tasks]:
+            unwanted_since = slot.tasks[0][0].unwanted_since
+            if now - slot.since > limit:
+                message = f"A job passed the time limit of {limit:g} s (NSTAR_JOB_SECONDS)."
+                where = f"Process {slot.pid} on {slot.host} was ended and replaced."
+                endings += self._stop(slot, Failure(Cause.TIME_LIMIT, message, where))
+            elif unwanted_since is not None and now - unwanted_since > GRACE_SECONDS:
+                endings += self._stop(slot)
+        return endings
+
+    def _stop(self, slot: Slot, failure: Failure | None = None) -> list[Ending]:
+        """Only the task that was running can be to blame."""
+        self.slots.remove(slot)
+        self._cluster.stop_worker(slot.actor)
+        blameless = Failure(Cause.WITHDRAWN, "")
+        return [
+            (task, failure if failure and not index else blameless)
+            for index, (task, _) in enumerate(slot.tasks)
+        ]

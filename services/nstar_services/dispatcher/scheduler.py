@@ -1,0 +1,150 @@
+"""Who goes next, and with how large a job."""
+
+import math
+import time
+from collections import Counter
+
+from nstar.settings import Settings
+from nstar.trials import Job
+from nstar_services.dispatcher.board import Board
+from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.pool import Pool, Slot
+from nstar_services.dispatcher.retries import Cause
+from nstar_services.dispatcher.sweep import Sweep
+from nstar_services.dispatcher.tasks import Failure, Task
+
+TURN_SECONDS = 4.0
+"""Worker seconds that a sweep has before the next of its priority. Small ones finish in one."""
+SHORTEST_JOB, LONGEST_JOB, LONGEST_GPU_JOB = 0.05, 1.0, 20.0
+LOOKAHEAD_SECONDS = 0.25
+"""A worker gets its next job this long before the present one should end."""
+
+_TOO_MANY_RESTARTS = Failure(
+    Cause.RESTART, "The service went down again and again while this trial was running."
+)
+
+
+class Scheduler:
+    """Jobs are cut at the last moment, so that priorities and measured speeds apply at once."""
+
+    def __init__(self, board: Board, pool: Pool, settings: Settings) -> None:
+        self._board, self._pool = board, pool
+        self._longest = settings.job_seconds / 10
+        self._rounds: Counter[int] = Counter()
+        """For each priority, the round of turns that it has reached."""
+
+    def _turn(self, sweep: Sweep) -> int:
+        # Time spent waiting, paused or not yet submitted earns no credit.
+        return max(int(sweep.served // TURN_SECONDS), self._rounds[sweep.header.priority])
+
+    def _active(self) -> list[Sweep]:
+        return [sweep for sweep in self._board.sweeps.values() if not sweep.paused]
+
+    def demand(self) -> dict[float, int]:
+        """How many workers of each kind could be kept busy, the most urgent kind first."""
+        demand: Counter[float] = Counter()
+        for sweep in sorted(self._active(), key=lambda s: (-s.header.priority, s.header.number)):
+            demand.update(+sweep.pending)
+        for task in self._pool.tasks():
+            if isinstance(task.work, Job) and task.unwanted_since is None:
+                demand[task.curve.gpus] -= len(task.work.trials) - 1
+        return {gpus: max(count, 1) for gpus, count in demand.items()}
+
+    def assign(self) -> None:
+        """Give a task to each idle worker, then a second to those that are about to need it."""
+        order = None
+        for depth in (0, 1):
+            exhausted = set()
+            for slot in self._pool.ready():
+                if len(slot.tasks) != depth or slot.surplus or slot.gpus in exhausted:
+                    continue
+                if depth and not self._ends_soon(slot):
+                    continue
+                order = sorted(
+                    self._active() if order is None else order,
+                    key=lambda s: (-s.header.priority, self._turn(s), s.header.number),
+                )
+                if task := next(filter(None, (self._task(sweep, slot) for sweep in order)), None):
+                    self._start(slot, task)
+                else:
+                    exhausted.add(slot.gpus)
+
+    def _ends_soon(self, slot: Slot) -> bool:
+        task = slot.tasks[0][0]
+        left = task.seconds - (time.monotonic() - slot.since)
+        timed = isinstance(task.work, Job) and task.curve.pace is not None
+        return timed and abs(left) < LOOKAHEAD_SECONDS
+
+    def _start(self, slot: Slot, task: Task) -> None:
+        sweep = task.sweep
+        turn = self._rounds[sweep.header.priority] = self._turn(sweep)
+        sweep.served = max(sweep.served, turn * TURN_SECONDS) + task.seconds
+        self._board.begin(task)
+        self._pool.send(slot, task)
+
+    def _task(self, sweep: Sweep, slot: Slot) -> Task | None:
+        if sweep.pending[slot.gpus] <= 0:
+            return None
+        curves = [c for c in sweep.curves.values() if c.missing and c.gpus == slot.gpus]
+        for curve in sorted(curves, key=self._urgency, reverse=True):
+            if not curve.prepared:
+                if not curve.preparing:
+                    return Task(sweep, curve, curve.recipe)
+                continue
+            ledger = self._board.ledger(curve)
+            if not (free := curve.free(ledger.held)):
+                continue
+            left = self._seconds_left(sweep, curves)
+            trials = ledger.suspects(free, self._board.max_attempts)
+            trials = trials or curve.cut(free, self._budget(curve, left))
+            seconds = curve.seconds(curve.cost(trials))
+            task = Task(sweep, curve, Job(recipe=curve.recipe, trials=tuple(trials)), seconds)
+            if ledger.strikes.get(trials[0], 0) >= self._board.max_attempts:
+                self._board.give_up(task, trials, _TOO_MANY_RESTARTS)
+                continue
+            # The last jobs wait for whichever worker is free first.
+            others = len(self._pool.ready(slot.gpus)) - 1
+            return None if slot.tasks and others and left < seconds * (others + 1) else task
+        return None
+
+    def _urgency(self, curve: Curve) -> tuple[bool, float]:
+        """The longest trials first. A curve's first job may compile, which once is enough."""
+        being_timed = curve.pace is None and bool(self._board.ledger(curve).held)
+        return not being_timed, curve.seconds(curve.estimate(max(curve.missing)))
+
+    def _seconds_left(self, sweep: Sweep, curves: list[Curve]) -> float:
+        """The work that the sweep has asked for and no worker has."""
+        left = sum(curve.seconds(curve.estimate_left) for curve in curves)
+        running = (task for task in self._pool.tasks() if task.sweep is sweep)
+        return left - sum(
+            task.curve.seconds(sum(task.curve.estimate(n) for n, _ in task.work.trials))
+            for task in running
+            if isinstance(task.work, Job) and task.curve.gpus == curves[0].gpus
+        )
+
+    def _budget(self, curve: Curve, left: float) -> float:
+        """Jobs shrink as the work runs out, so that all workers finish together."""
+        workers = sum(slot.gpus == curve.gpus for slot in self._pool.slots)
+        if curve.recipe.device == "cuda":
+            # A GPU takes about as long for many nets as for a few.
+            longest = max(LONGEST_GPU_JOB, 4 * curve.last_job_seconds)
+            idle = sum(not slot.tasks for slot in self._pool.ready(curve.gpus))
+            return min(longest, self._longest, 1.01 * left / idle if idle else math.inf)
+        share = left / (2 * workers) if workers > 1 else math.inf
+        return min(LONGEST_JOB, self._longest, max(SHORTEST_JOB, share))
+
+    def review(self) -> None:
+        """Mark the tasks that nobody waits for, and tell each sweep without one why it waits."""
+        served = set()
+        for task in self._pool.tasks():
+            gainers = [sweep for _, sweep in self._board.waiting_on(task) if not sweep.paused]
+            served.update(gainers)
+            task.unwanted_since = None if gainers else task.unwanted_since or time.monotonic()
+        reasons: dict[float, str] = {}
+        for sweep in self._active():
+            reason = None
+            if sweep not in served and (kinds := +sweep.pending):
+                gpus = min(kinds)
+                reason = reasons[gpus] = reasons.get(gpus) or self._pool.shortage(gpus)
+            if sweep.wait_for(reason):
+                self._board.touch(sweep)

@@ -1,0 +1,223 @@
+"""A sweep under way: its search, its counters, and what is yet to be written of them."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from nstar.search import Outcome, asked_cells, expected_cells
+from nstar.spec.base import Device
+from nstar.spec.sweep import SampleRange, SweepSpec
+from nstar.status import Fault, TrialCounts
+from nstar.trials import Cell, Recipe
+from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.retries import Trial
+from nstar_services.store.queue import Errors, Member, Place, Queue, Stored, Update
+
+log = logging.getLogger(__name__)
+
+MOST_FAULTS = 20
+MOST_EVENTS = 500
+NO_CUDA = "A worker had a GPU that torch cannot use, so trials ran on its CPU."
+
+
+def _can_use_gpu(spec: SweepSpec, arm: str) -> bool:
+    d, learner = spec.dims_of(arm)[0], spec.arms[arm]
+    return "cuda" in learner.model.at(d).devices(learner.training.at(d))
+
+
+class Sweep:
+    """All of it can be rebuilt from the database, since the search is a pure function."""
+
+    def __init__(self, stored: Stored, queue: Queue) -> None:
+        self.header, self.spec = stored.header, stored.spec
+        self.id = stored.header.id
+        self.paused = stored.header.state == "paused"
+        self.served = 0.0
+        """Worker seconds charged to it, for the fair share."""
+        self.curves: dict[tuple[str, int, int], Curve] = {}
+        self.pending: Counter[float] = Counter()
+        """Trials to come, by the GPUs that their workers reserve."""
+        self._queue = queue
+        self._arms = {label: index for index, label in enumerate(self.spec.arms)}
+        self._placement = {"gpus": [], "engines": {}} | stored.placement
+        self._earlier = stored.members
+        self._notices, self._faults = stored.notices, stored.faults
+        self._progress = stored.progress
+        self._started = stored.header.state == "running"
+        self._waiting_for: str | None = None
+        self._counts: Counter[str] = Counter()
+        self._finished: dict[Cell, Outcome] = {}
+        self._to_ask = set(self._arms)
+        self._expected: dict[str, float] = {}
+        self._estimate_done = 0.0
+        self._events = 0
+        self._update: Update | None = Update(header=self.header)
+
+    @property
+    def complete(self) -> bool:
+        return not self._to_ask and not self.pending.total()
+
+    def place(self, cluster_gpus: float | None) -> bool:
+        """Settle what each arm reserves, once. False if that must wait to see the cluster."""
+        if self._placement["gpus"]:
+            return True
+        shares: list[float] = []
+        for arm in self._arms:
+            gpus = self.spec.resources_of(arm).gpus
+            if gpus == "auto":
+                if (usable := _can_use_gpu(self.spec, arm)) and cluster_gpus is None:
+                    return False
+                gpus = float(usable and bool(cluster_gpus))
+            shares.append(gpus)
+        self._placement["gpus"] = shares
+        self._change().placement = self._placement
+        each = ", ".join(f"{arm}: {gpus:g}" for arm, gpus in zip(self._arms, shares, strict=True))
+        self.note("placed", f"GPUs for each worker: {each}." if any(shares) else "Runs on CPUs.")
+        return True
+
+    def advance(self) -> None:
+        """Ask the search for cells, until each arm is done or waits for a worker."""
+        grown = set()
+        while self._to_ask:
+            arm = self._to_ask.pop()
+            new: dict[Curve, list[int]] = {}
+            for cell in asked_cells(self.spec, arm, self._finished):
+                curve = self._curve(arm, cell.d, cell.effort)
+                if cell not in self._finished and cell.n not in curve.missing:
+                    new.setdefault(curve, []).append(cell.n)
+            for curve, sizes in new.items():
+                self._open(curve, sizes)
+                grown.add(arm)
+        for arm in grown:
+            cells = expected_cells(self.spec, arm, self._finished)
+            estimates = (self._curve(arm, c.d, c.effort).estimate(c.n) for c in cells)
+            self._expected[arm] = self.spec.seeds * sum(estimates)
+        if self._earlier:  # a retry has led the search down another path
+            self._change().dropped += self._earlier
+            self._earlier = {}
+
+    def _curve(self, arm: str, d: int, effort: int) -> Curve:
+        if (arm, d, effort) not in self.curves:
+            gpus = self._placement["gpus"][self._arms[arm]]
+            device: Device = "cuda" if gpus and _can_use_gpu(self.spec, arm) else "cpu"
+            recipe = self.spec.recipe(arm, d, effort=effort, device=device)
+            if settled := self._placement["engines"].get(f"{self._arms[arm]}/{d}/{effort}"):
+                recipe = replace(recipe, device=settled[0], engine=settled[1])
+            curve = Curve(arm, effort, recipe, seeds=self.spec.seeds, gpus=gpus)
+            self.curves[arm, d, effort] = curve
+        return self.curves[arm, d, effort]
+
+    def _place_of(self, curve: Curve, n: int) -> Place:
+        return Place(self._arms[curve.arm], curve.effort, curve.recipe.d, n)
+
+    def _open(self, curve: Curve, sizes: list[int]) -> None:
+        self._change()
+        for n in sizes:
+            curve.open(n)
+            self.pending[curve.gpus] += self.spec.seeds
+            earlier = self._earlier.pop(place := self._place_of(curve, n), [])
+            if any(member.recipe not in (None, curve.recipe.key) for member, _ in earlier):
+                self._change().dropped.append(place)  # run by a release with other numerics
+                continue
+            for member, errors in earlier:
+                self._count(curve, member, errors)
+        self._take_from_cache(curve, sizes)
+        if curve.broken:
+            self.fail(curve, curve.hopeless({}))
+
+    def _take_from_cache(self, curve: Curve, sizes: Iterable[int]) -> None:
+        if wanted := [n for n in sizes if n in curve.missing]:
+            found = self._queue.cached(curve.recipe.key, wanted, self.spec.seeds)
+            self.credit(curve, found, cached=True)
+
+    def prepared(self, curve: Curve, recipe: Recipe | None) -> None:
+        """Adopt the recipe as a worker has settled it. None: that worker cannot use its GPU."""
+        index, d = self._arms[curve.arm], curve.recipe.d
+        curve.prepared = recipe is not None
+        if recipe is None:
+            recipe = self.spec.recipe(curve.arm, d, effort=curve.effort, device="cpu")
+            if NO_CUDA not in self._notices:
+                self._change().notices = self._notices = [*self._notices, NO_CUDA]
+                self.note("no_cuda", NO_CUDA)
+            if self.spec.resources_of(curve.arm).gpus == "auto":
+                left = sum(seeds.bit_count() for seeds in curve.missing.values())
+                self.pending[curve.gpus] -= left
+                self.pending[0.0] += left
+                curve.gpus = 0.0
+        if recipe.key != curve.recipe.key:
+            curve.recipe = recipe
+            settled = [recipe.device, recipe.engine]
+            self._placement["engines"][f"{index}/{d}/{curve.effort}"] = settled
+            self._change().placement = self._placement
+            self._take_from_cache(curve, list(curve.missing))
+
+    def credit(self, curve: Curve, trials: Mapping[Trial, Errors | None], *, cached: bool) -> None:
+        """Take in those of the trials that the curve is waiting for. None is a failure."""
+        for (n, seed), errors in trials.items():
+            if curve.wants(n, seed):
+                key = None if errors is None else curve.recipe.key
+                member = Member(self._place_of(curve, n), seed, key, cached)
+                self._change().members.append(member)
+                self._count(curve, member, errors)
+
+    def fail(self, curve: Curve, trials: Iterable[Trial]) -> None:
+        self.credit(curve, dict.fromkeys(trials), cached=False)
+
+    def _count(self, curve: Curve, member: Member, errors: Errors | None) -> None:
+        _, effort, d, n = member.place
+        self.pending[curve.gpus] -= 1
+        self._counts["failed" if errors is None else "done"] += 1
+        self._counts["cached"] += member.cached
+        self._estimate_done += curve.estimate(n)
+        if outcome := curve.settle(n, member.seed, errors):
+            self._finished[Cell(curve.arm, d, n, effort)] = outcome
+            # A list of n is asked for whole, and replaying it would cost more with every trial.
+            if isinstance(self.spec.samples_of(curve.arm, d), SampleRange):
+                self._to_ask.add(curve.arm)
+
+    def blame(self, curve: Curve, message: str, traceback: str | None) -> None:
+        """Show a fault in the status. One that recurs at another d is shown once, for the arm."""
+        fault = Fault(arm=curve.arm, d=curve.recipe.d, message=message, traceback=traceback)
+        for index, known in enumerate(self._faults):
+            if (known.arm, known.message) == (fault.arm, message):
+                if known.d not in (None, fault.d):
+                    self._faults[index] = known.model_copy(update={"d": None})
+                    self._change().faults = self._faults
+                return
+        here = sum((known.arm, known.d) == (fault.arm, fault.d) for known in self._faults)
+        if here < 2 and len(self._faults) < MOST_FAULTS:
+            self._change().faults = self._faults = [*self._faults, fault]
+
+    def note(self, kind: str, message: str) -> None:
+        log.info("sweep=%s %s: %s", self.id, kind, message)
+        self._events += 1
+        if self._events <= MOST_EVENTS:
+            self._change().events.append((kind, message))
+
+    def wait_for(self, reason: str | None) -> bool:
+        """Say why nothing of it is running. True if that is news."""
+        if news := reason != self._waiting_for:
+            self._waiting_for = reason
+            self._change()
+        return news
+
+    def start(self) -> None:
+        self.wait_for(None)
+        if not self._started:
+            self._started = self._change().started = True
+            self.note("started", "A worker took its first job.")
+
+    def _change(self) -> Update:
+        self._update = self._update or Update(header=self.header)
+        return self._update
+
+    def take_update(self) -> Update | None:
+        """What has changed since the last call."""
+        update, self._update = self._update, None
+        if update is not None:
+            if expected := sum(self._expected.values()):
+                self._progress = max(self._progress, min(0.99, self._estimate_done / expected))
+            update.counts = TrialCounts(**self._counts, pending=self.pending.total())
+            update.progress, update.waiting_for = self._progress, self._waiting_for
+        return update

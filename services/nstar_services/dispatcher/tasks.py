@@ -1,0 +1,30 @@
+"""One request to a worker, and how it can go wrong."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from nstar.trials import Job, Recipe
+from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.retries import Cause
+from nstar_services.dispatcher.sweep import Sweep
+
+
+@dataclass(eq=False)
+class Task:
+    """A recipe to prepare or a job to run, for the sweep whose turn it was."""
+
+    sweep: Sweep
+    curve: Curve
+    work: Recipe | Job
+    seconds: float = 0.0
+    """How long it should take."""
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    """Names a job's lease."""
+    unwanted_since: float | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str
+    details: str | None = None

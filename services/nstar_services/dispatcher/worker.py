@@ -1,0 +1,71 @@
+"""What a worker's process does with a request. Both cross the cluster as pickled bytes."""
+
+import math
+import pickle
+import platform
+import sys
+import time
+import traceback
+from dataclasses import dataclass, field
+
+from nstar.errors import NstarError
+from nstar.trials import Job, Recipe, TrialRecord
+from nstar_workers.jobs import prepare, run_job
+
+_LIBRARIES = ("nstar", "numpy", "scipy", "numba", "llvmlite", "torch", "triton", "sklearn")
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 6000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """With ``error`` set, the request failed."""
+
+    recipe: Recipe | None = None
+    """As prepared; None where it asks for a GPU that torch cannot use."""
+    records: list[TrialRecord] = field(default_factory=list)
+    seconds: float = 0.0
+    versions: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+    traceback: str | None = None
+
+
+def answer(request: bytes) -> bytes:
+    """Prepare a recipe or run a job. Whatever a model raises is a reply, not the worker's end."""
+    try:
+        work = pickle.loads(request)
+        return pickle.dumps(_run(work) if isinstance(work, Job) else _prepare(work))
+    except BaseException as error:
+        named = isinstance(error, NstarError)
+        message = str(error) if named else f"{type(error).__name__}: {error}"
+        trace = traceback.format_exc()[-_LONGEST_TRACEBACK:]
+        return pickle.dumps(
+            Reply(error=_printable(message[:_LONGEST_MESSAGE]), traceback=_printable(trace))
+        )
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _prepare(recipe: Recipe) -> Reply:
+    if recipe.device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            return Reply()
+    return Reply(recipe=prepare(recipe))
+
+
+def _run(job: Job) -> Reply:
+    start = time.perf_counter()
+    records = run_job(job)
+    seconds = time.perf_counter() - start
+    # The database would refuse these, and that must cost the job, not the dispatcher.
+    if tuple((record.n, record.seed) for record in records) != job.trials:
+        raise NstarError("The model's records do not match the trials that it was given.")
+    if any(math.isnan(record.test_error + record.train_error) for record in records):
+        raise NstarError("The model reported an error that is not a number.")
+    loaded = (name for name in _LIBRARIES if name in sys.modules)
+    versions = {name: str(sys.modules[name].__version__) for name in loaded}
+    versions["python"] = platform.python_version()
+    return Reply(records=records, seconds=seconds, versions=versions)

@@ -165,7 +165,8 @@ class LocalNetwork(Network):
         net = super().at(d)
         depth = net.layer_count(d)
         channels, activations = per_layer(net.channels, depth), per_layer(net.activations, depth)
-        return net.model_copy(update={"channels": channels, "activations": activations})
+        spelled = {"channels": channels, "activations": activations}
+        return net.model_copy(update=spelled | ({"depth": None} if net.filter**depth == d else {}))
 
     def problems(self, d: int) -> Iterator[Problem]:
         s, depth = self.filter, self.layer_count(d)

@@ -80,16 +80,18 @@ def can_interact(architecture: Architecture, first: int, second: int) -> bool:
     if not (-d <= first < d and -d <= second < d):
         raise InputError(f"coordinates must be between {-d} and {d - 1}, not {first} and {second}")
     low, high = sorted((first % d, second % d))
-    size, spacing = _field(architecture)
-    unit = min(low // spacing, architecture.layers[-1].length - 1)
-    return high < unit * spacing + size
+    size, spacing, units = _field(architecture)
+    return high < min(low // spacing, units - 1) * spacing + size
 
 
-def _field(architecture: Architecture) -> tuple[int, int]:
-    """The inputs that a last unit sees, and the distance from one such unit to the next."""
+def _field(architecture: Architecture) -> tuple[int, int, int]:
+    """The inputs that a last unit sees, the distance from one to the next, and their number."""
     size, spacing = 1, 1
-    for layer in architecture.layers:
-        pooled = layer.downsample in ("average", "max")
-        size += (2 if pooled else 1) * (layer.taps - 1) * spacing
+    for depth, layer in enumerate(architecture.layers, 1):
+        size += (layer.taps - 1) * spacing
+        if layer.downsample == "average" and depth == len(architecture.layers):
+            return size, spacing, layer.windows  # A last average is as linear as the read-out.
+        if layer.downsample in ("average", "max"):
+            size += (layer.taps - 1) * spacing
         spacing *= 1 if layer.downsample == "none" else layer.taps
-    return size, spacing
+    return size, spacing, architecture.layers[-1].length

@@ -92,8 +92,8 @@ def _first_layer(rows: Floats, *, dense: bool) -> None:
     # Gram-Schmidt on Gaussian rows gives a uniformly random orthonormal set.
     for index in range(count):
         row = rows[:, :, index : index + 1]
-        if 0 < index < count <= taps:
-            earlier = rows[:, :, :index]
+        earlier = rows[:, :, :index]
+        for _ in range(2 if 0 < index < count <= taps else 0):  # Twice, for nearly parallel rows.
             row -= ((row * earlier).sum(axis=-1, keepdims=True) * earlier).sum(2, keepdims=True)
         row /= np.maximum(np.sqrt(np.square(row).sum(axis=-1, keepdims=True)), 1e-30)
 

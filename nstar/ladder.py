@@ -40,6 +40,10 @@ class Reading:
     def mean(self) -> float:
         return sum(self.test_errors) / len(self.test_errors)
 
+    @cached_property
+    def train(self) -> float:
+        return median(self.train_errors)
+
     def clear_of(self, target: float, statistic: Statistic) -> bool:
         """Whether the statistic is about two standard errors or more from the target."""
         count = len(self.test_errors)
@@ -67,8 +71,11 @@ class Climb:
     whole_curve: bool
     hint: float | None = None
     """n* as it stood when first bracketed closely. It never changes, so larger d can use it."""
+    hint_is_failure: bool = False
+    """Whether the hint is only where training was seen to fail, which says nothing of growth."""
     _readings: dict[int, Reading] = field(default_factory=dict)
     _lost: set[int] = field(default_factory=set)
+    _tried: set[int] = field(default_factory=set)
     _rounds: int = 0
     _abandoned: bool = False
 
@@ -83,22 +90,26 @@ class Climb:
         rungs = {min(max(rung, 0), last) for rung in wanted}
         if self.whole_curve and rungs:
             rungs = set(range(max(rungs) + 1))
-        return [self.sizes[rung] for rung in sorted(rungs - self._readings.keys() - self._lost)]
+        sizes = {self.sizes[rung] for rung in rungs} | self._halfway()
+        return sorted(sizes - self._tried)
 
     def record(self, readings: Mapping[int, Reading | None]) -> None:
         """Take in a complete round, by size. None stands for a cell that lost every trial."""
         for n, reading in readings.items():
             rung = bisect_left(self.sizes, n)
+            if self.sizes[rung] != n:
+                continue  # halfway between two rungs: it sharpens n*, and steers nothing
             if reading is None:
                 self._lost.add(rung)
             else:
                 self._readings[rung] = reading
+        self._tried.update(readings)
         self._rounds += 1
         self._abandoned = not self._readings or len(self._lost) >= MOST_LOST
         if self.hint is None:
             miss, hit = self._bracket()
             if (miss is not None and hit is not None and hit - miss <= 2) or not self.next_round():
-                self.hint = self.estimate()
+                self.hint, self.hint_is_failure = self.estimate(), hit is None and self._failing()
 
     def estimate(self) -> float | None:
         """n*, or its bound, from the rounds so far."""
@@ -109,6 +120,11 @@ class Climb:
         errors = rules.log_of([self._error(miss), self._error(hit)])
         share = float(rules.crossing_share(*rules.excess(errors, math.log(self.target))))
         return self.sizes[miss] * (self.sizes[hit] / self.sizes[miss]) ** share
+
+    def _failing(self) -> bool:
+        """Whether the last rungs show an optimisation failure."""
+        top = max(self._readings, default=0)
+        return all(self._underfitted(top - step) for step in range(rules.FAILURE_SIZES))
 
     def _opening(self) -> Iterable[int]:
         if self.whole_curve:
@@ -132,13 +148,28 @@ class Climb:
         below = self._margin(miss, -1)
         return [*below, *self._above(miss)]
 
+    def _halfway(self) -> set[int]:
+        """The size between two neighbouring rungs, where the error falls steeply."""
+        miss, hit = self._bracket()
+        if miss is None or hit != miss + 1 or self._error(miss) <= rules.STEEP * self._error(hit):
+            return set()
+        return {round(math.sqrt(self.sizes[miss] * self.sizes[hit]))}
+
     def _upwards(self, top: int) -> list[int]:
         """The target is missed at the largest size tried."""
         if self._failing():
             return []
         if self.whole_curve:
             return [top + (4 if self.sizes[top] < CHEAP_CURVE else 2)]
-        stride = self._stride() + (self._error(top) > 5 * self.target and self._stride() < 3)
+        if self._underfitted(top):
+            run = range(max(top + 1 - rules.FAILURE_SIZES, 0), top)
+            untried = [rung for rung in run if self.sizes[rung] not in self._tried]
+            return untried or [top + 1]
+        stride = self._stride() + (self._error(top) > 5 * self.target)
+        # A net that no longer fits its training set is close to n*, or to failing.
+        fitted = math.inf if self.noise is None else self.noise * self.noise + self.target
+        straining = self._readings[top].train > fitted
+        stride = min(stride, 2 if straining else 3)
         return [top + stride, top + 2 * stride]
 
     def _stride(self) -> int:
@@ -176,13 +207,8 @@ class Climb:
         reading = self._readings[rung]
         return reading.median if self.statistic == "median" else reading.mean
 
-    def _failing(self) -> bool:
-        top = [self._readings[rung] for rung in sorted(self._readings)[-rules.FAILURE_SIZES :]]
-        return (
-            self.noise is not None
-            and len(top) == rules.FAILURE_SIZES
-            and all(
-                rules.underfitted(median(cell.train_errors), cell.median, self.noise, self.target)
-                for cell in top
-            )
-        )
+    def _underfitted(self, rung: int) -> bool:
+        reading = self._readings.get(rung)
+        if reading is None or self.noise is None:
+            return False
+        return rules.underfitted(reading.train, reading.median, self.noise, self.target)

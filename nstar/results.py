@@ -1,12 +1,16 @@
 """What a table of trials says: n* at each d, exponents, comparisons and warnings.
 
 Intervals are 95%. Every number is finite, so the JSON is strict: what is infinite or unknown is
-null. Nothing here depends on the time, the machine or the order of the table's rows.
+null. Nothing here depends on the time or on the order of the table's rows.
 """
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 Statistic = Literal["median", "mean"]
 Censoring = Literal["above", "below"]
@@ -177,3 +181,40 @@ class Results(Record):
     """Arms that have trials, in the spec's order; for a table from elsewhere, by name."""
     comparisons: tuple[Comparison, ...] = ()
     """Every pair of arms; for very many arms, each with the first."""
+
+    def exponents_frame(self) -> "DataFrame":
+        """A row for each arm, with its warnings' codes and its priors beside its exponent."""
+        import pandas as pd
+
+        numbers = ["exponent", "low", "high", "theory_exponent"]
+        rows = [
+            (
+                label,
+                *((e.value, e.low, e.high) if (e := arm.exponent) else (None, None, None)),
+                arm.theory_exponent,
+                arm.law,
+                ", ".join(warning.code for warning in arm.warnings),
+                " ".join(arm.priors),
+            )
+            for label, arm in self.arms.items()
+        ]
+        frame = pd.DataFrame(rows, columns=["arm", *numbers, "law", "warnings", "priors"])
+        return frame.astype(dict.fromkeys(numbers, float))
+
+    def thresholds_frame(self) -> "DataFrame":
+        """A row for each arm at each d."""
+        import pandas as pd
+
+        rows = [
+            {"arm": label, **dict(threshold)}
+            for label, arm in self.arms.items()
+            for threshold in arm.thresholds
+        ]
+        frame = pd.DataFrame(rows, columns=["arm", *Threshold.model_fields])
+        return frame.astype(dict.fromkeys(("n", "low", "high", "param_norm"), float))
+
+    def plot(self) -> "Figure":
+        """n* against d, on log axes."""
+        from nstar.report.figures import scaling
+
+        return scaling(self)

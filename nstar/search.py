@@ -73,6 +73,7 @@ def _replay(
     dims = spec.dims_of(arm)
     cells: list[Cell] = []
     hints: list[Point] = []
+    failures: set[int] = set()
     first_unsettled = math.inf  # the smallest d whose hint is still to come
     for d in dims:
         samples = spec.samples_of(arm, d)
@@ -83,7 +84,11 @@ def _replay(
         if first_unsettled <= d / 2:
             break
         usable = hints[: bisect_right(hints, (d / 2, math.inf))]
-        start = _extrapolate(usable, d, _likely_slope(spec, arm, d)) if usable else None
+        start = None
+        if usable and usable[-1][0] in failures:
+            start = usable[-1][1]
+        elif usable:
+            start = _extrapolate(usable, d, _likely_slope(spec, arm, d))
         for effort in spec.efforts_of(arm):
             climb = _climb(spec, arm, d, samples, start)
             while sizes := climb.next_round():
@@ -96,6 +101,7 @@ def _replay(
             start = climb.estimate()
             if effort == 1 and climb.hint is not None:
                 hints.append((d, climb.hint))
+                failures |= {d} if climb.hint_is_failure else set()
                 if found is not None:
                     found[d] = start or climb.hint
             elif effort == 1 and sizes:

@@ -46,9 +46,7 @@ def analyse(table: pd.DataFrame, *, target_error: float, statistic: Statistic) -
     if table.empty:
         return Results(target_error=target, statistic=statistic)
     cells = Cells.of(table, statistic)
-    fields, comparisons, found = (
-        _estimate(cells, target, statistic) if len(cells.n) else ({}, [], [])
-    )
+    fields, comparisons, found = _estimate(cells, target) if len(cells.n) else ({}, [], [])
     warnings = _gravest_first(chain(found, cautions.lost_trials(cells)))
     metric = common_metric([arm.metric for arm in cells.arms])
     return Results(
@@ -79,20 +77,20 @@ def check_options(target_error: object, statistic: object) -> None:
 
 
 def _estimate(
-    cells: Cells, target: float, statistic: Statistic
+    cells: Cells, target: float
 ) -> tuple[dict[int, dict[str, Any]], list[Comparison], list[tuple[int, ArmWarning]]]:
     """The estimated fields of each arm's results, the comparisons and the warnings."""
     weights = seed_weights(cells)
-    draws = resampled_logs(cells.errors, weights, statistic)
+    draws = resampled_logs(cells.errors, weights, cells.statistic)
     uniform = uniform_shares(cells, weights.shape[1])
     crossings = find_crossings(cells, target, draws, uniform)
     points = crossings.points(cells)
     lines = fit_lines(points, cells.series)
     norms, norm_lines = trends.norms_at_crossings(cells, crossings, weights)
-    thresholds = _thresholds(cells, crossings, statistic, norms)
+    thresholds = _thresholds(cells, crossings, norms)
     curves = _curves(cells, trends.error_rates(cells, crossings, draws))
     others = [
-        _other_target(cells, other, find_crossings(cells, other, draws, uniform), statistic)
+        _other_target(cells, other, find_crossings(cells, other, draws, uniform))
         for factor in OTHER_TARGETS
         if 0 < (other := float(f"{factor * target:.12g}")) < math.inf
     ]
@@ -139,11 +137,9 @@ def _gravest_first(found: Iterable[tuple[int, ArmWarning]]) -> dict[int, list[Ar
     return warnings
 
 
-def _other_target(
-    cells: Cells, target: float, crossings: Crossings, statistic: Statistic
-) -> list[OtherTarget]:
+def _other_target(cells: Cells, target: float, crossings: Crossings) -> list[OtherTarget]:
     """By series."""
-    thresholds = _thresholds(cells, crossings, statistic, np.full(len(cells.curves), np.nan))
+    thresholds = _thresholds(cells, crossings, np.full(len(cells.curves), np.nan))
     exponents = fit_lines(crossings.points(cells), cells.series).estimates()
     return [
         OtherTarget(target_error=target, thresholds=tuple(thresholds[own]), exponent=exponent)
@@ -151,10 +147,8 @@ def _other_target(
     ]
 
 
-def _thresholds(
-    cells: Cells, crossings: Crossings, statistic: Statistic, norms: Array
-) -> list[Threshold]:
-    low, high = crossings.interval(cells, statistic)
+def _thresholds(cells: Cells, crossings: Crossings, norms: Array) -> list[Threshold]:
+    low, high = crossings.interval(cells)
     censored = np.array([None, "above", "below"])[crossings.side]
     columns = (cells.dims.tolist(), crossings.n.tolist(), *map(_numbers, (low, high, norms)))
     return [

@@ -27,8 +27,9 @@ Found = Iterator[tuple[int, ArmWarning]]
 
 
 def lost_trials(cells: Cells) -> Found:
-    counts = cells.lost.value_counts().sort_index().reset_index()
-    arm, d, n, count = counts.to_numpy(np.int64).T
+    lost = cells.lost[:, np.lexsort(cells.lost[::-1])]
+    places = Segments.by(*lost)
+    (arm, d, n), count = lost[:, places.starts], places.sizes
     for own in Segments.by(arm).slices:
         names = _names(d[own], n[own])
         seen = f"{_trials(count[own].sum())} lost to faults and left out, at {_listing(names)}."

@@ -53,9 +53,10 @@ class Cells:
     effort.
     """
 
+    statistic: Statistic
     arms: list[ArmContext]
-    lost: pd.DataFrame
-    """The arm, d and n of each lost trial."""
+    lost: Array
+    """Three rows: the arm, d and n of each lost trial."""
     errors: Samples
     norms: Array
     """The parameter norm of each trial in ``errors``."""
@@ -104,8 +105,9 @@ class Cells:
         first = order[cells.starts]
         curves = Segments.by(arm[first], effort[first], d[first])
         return cls(
+            statistic=statistic,
             arms=arms,
-            lost=pd.DataFrame({"arm": arm[lost], "d": d[lost], "n": n[lost]}),
+            lost=np.stack([arm[lost], d[lost], n[lost]]),
             errors=errors,
             norms=columns["param_norm"],
             arm=arm[first],

@@ -8,6 +8,7 @@ import numpy as np
 from nstar.results import Comparison, Estimate, Gain
 from nstar.statistics.cells import Cells
 from nstar.statistics.lines import Lines, Points, around, fit_lines, seed_margin, variance_of
+from nstar.statistics.resampling import FEWEST_RESAMPLES
 from nstar.statistics.segments import Array, Segments
 
 MOST_GAINS = 15_000
@@ -22,13 +23,15 @@ def compare_arms(cells: Cells, points: Points, lines: Lines) -> list[Comparison]
     if not pairs:
         return []
     pair, ahead, behind = np.array(shared, dtype=int).reshape(-1, 3).T
+    resamples = max(2_000_000 // max(len(pair), 1), FEWEST_RESAMPLES)
+    deviations = points.deviations[:, :resamples]
     ratios = Points(
         x=points.x[ahead],
         y=points.y[ahead] - points.y[behind],
         measured=points.measured[ahead] & points.measured[behind],
         side=np.sign(points.side[ahead] - points.side[behind]),
         seeds=np.minimum(points.seeds[ahead], points.seeds[behind]),
-        deviations=points.deviations[ahead] - points.deviations[behind],
+        deviations=deviations[ahead] - deviations[behind],
     )
     gains: list[list[Gain]] = [[] for _ in pairs]
     for index, gain in zip(pair.tolist(), _gains(ratios, cells.dims[ahead]), strict=True):

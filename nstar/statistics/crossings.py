@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nstar.results import Statistic
 from nstar.statistics import rules
 from nstar.statistics.cells import Cells
 from nstar.statistics.lines import NORMAL, Points, student
+from nstar.statistics.resampling import variance_correction
 from nstar.statistics.segments import Array, Segments
 
-STEEP = math.log(10)
-"""A fall of the error between two sizes beyond which interpolation is a guess."""
+STEEP = math.log(rules.STEEP)
 NEAR = 2.1
 """In a resample, any miss counts up to this multiple of the first size that meets the target."""
 IN_DOUBT = 0.3
@@ -40,21 +39,22 @@ class Crossings:
 
     def points(self, cells: Cells) -> Points:
         """log n* against log d."""
+        shrink = variance_correction(self.seeds, cells.statistic)
         return Points(
             x=np.log(cells.dims),
             y=np.log(self.n),
             measured=self.side == 0,
             side=self.side,
             seeds=self.seeds,
-            deviations=self.deviations,
+            deviations=self.deviations * shrink[:, None],
         )
 
-    def interval(self, cells: Cells, statistic: Statistic) -> tuple[Array, Array]:
+    def interval(self, cells: Cells) -> tuple[Array, Array]:
         """The percentile interval, widened for few seeds. An open end is NaN."""
         tail = self.deviations.shape[1] // 40
         ordered = np.sort(self.deviations, axis=1).astype(np.float64)
         # A median's percentile interval is close to the sign test's, which needs little help.
-        freedom = (self.seeds - 1) * (2 if statistic == "median" else 1)
+        freedom = (self.seeds - 1) * (2 if cells.statistic == "median" else 1)
         widening = np.where(freedom > 0, student(np.maximum(freedom, 1)) / NORMAL, 1.0)
         low = self.n * np.exp(np.minimum(ordered[:, tail], 0) * widening)
         high = self.n * np.exp(np.maximum(ordered[:, -1 - tail], 0) * widening)

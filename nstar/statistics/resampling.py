@@ -24,7 +24,7 @@ _BLOCK = 2**18  # weights at a time, so that they stay in the cache
 
 def seed_weights(cells: Cells) -> Array:
     """Weights by seed and resample. Only very large tables get fewer resamples."""
-    cost = max(cells.errors.cells.items, 10 * len(cells.n), 200 * len(cells.curves))
+    cost = max(cells.errors.cells.items, 10 * len(cells.n), 400 * len(cells.curves))
     resamples = min(max(200_000_000 // cost, FEWEST_RESAMPLES), MOST_RESAMPLES)
     groups = min(int(cells.errors.seeds.max()) + 1, SEED_GROUPS)
     weights = np.random.default_rng(0).standard_exponential((groups, resamples), dtype=np.float32)
@@ -69,6 +69,16 @@ def _log_mean(values: Array, weight: Array, observed: Array) -> Array:
     drawn = log_of(total / weight.sum(axis=0, dtype=np.float64))
     # The bootstrap's variance of a mean is too small by this factor, squared.
     return observed + np.sqrt((len(values) + 1) / (len(values) - 1)) * (drawn - observed)
+
+
+def variance_correction(seeds: Array, statistic: Statistic) -> Array:
+    """What to multiply resampled deviations by, to take a variance from them.
+
+    The percentiles of a resampled median are right, but its variance is too large by about
+    1 + 1 / sqrt(m) for m normal seeds, from m = 4 on.
+    """
+    too_large = (seeds >= 4) & (statistic == "median")
+    return np.where(too_large, (1 + seeds**-0.5) ** -0.5, 1).astype(np.float32)
 
 
 def uniform_shares(cells: Cells, resamples: int) -> Array:

@@ -7,6 +7,9 @@ import numpy as np
 FAILURE_SIZES = 3
 """So many underfitted sizes in a row are an optimisation failure."""
 
+STEEP = 10
+"""Where the error falls by more than this factor between two sizes, interpolation is a guess."""
+
 _ERROR_RANGE = float(np.log(1e3))
 
 

@@ -10,13 +10,17 @@ from nstar.statistics.resampling import resampled_logs
 from nstar.statistics.rules import log_of
 from nstar.statistics.segments import Array, Segments
 
+MOST_RATE_SIZES = 1000
+"""A longer curve is thinned evenly, to bound the memory that its resamples take."""
+
 
 def error_rates(cells: Cells, crossings: Crossings, draws: Array) -> Lines:
     """log error against log n on each curve: from half of n* up, and at least its last 3 sizes."""
     curves = cells.curves
-    tail = cells.n >= crossings.n[curves.owner] / 2
-    tail |= np.arange(curves.items) > curves.lasts[curves.owner] - 3
-    chosen = np.flatnonzero(tail)
+    from_end = curves.lasts[curves.owner] - np.arange(curves.items)
+    tail = (cells.n >= crossings.n[curves.owner] / 2) | (from_end < 3)
+    thinning = 1 + curves.sum(tail) // MOST_RATE_SIZES
+    chosen = np.flatnonzero(tail & (from_end % thinning[curves.owner] == 0))
     error = cells.error[chosen]
     log_error = log_of(error)
     deviations = draws[chosen]

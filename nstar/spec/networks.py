@@ -164,8 +164,8 @@ class LocalNetwork(Network):
         # Spelled out per layer, so that two ways of writing one net share their trials.
         net = super().at(d)
         depth = net.layer_count(d)
-        channels, activations = per_layer(net.channels, depth), per_layer(net.activations, depth)
-        spelled = {"channels": channels, "activations": activations}
+        activations: tuple[Activation, ...] = per_layer(net.activations, depth)
+        spelled = {"channels": per_layer(net.channels, depth), "activations": activations}
         return net.model_copy(update=spelled | ({"depth": None} if net.filter**depth == d else {}))
 
     def problems(self, d: int) -> Iterator[Problem]:

@@ -54,7 +54,7 @@ def test_a_cnn_learns_separation_from_fewer_samples_than_an_lcn():
 @pytest.mark.parametrize("shortcut", SHORTCUTS, ids=str)
 def test_a_result_does_not_depend_on_how_trials_are_grouped(shortcut, monkeypatch):
     given = recipe(restarts=5, lr=[0.003, 0.01], steps=320, **shortcut)
-    asked = ((200, 2), (30, 0), (200, 0), (90, 1), (30, 2), (200, 1))
+    asked = ((200, 2), (30, 0), (200, 0), (90, 1), (150, 2), (200, 1))
     together = [measured(record) for record in learner.run(Job(recipe=given, trials=asked))]
     assert [(record.n, record.seed) for record in together] == list(asked)
     assert len({record.test_error for record in together}) == len(asked)

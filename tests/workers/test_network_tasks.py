@@ -4,11 +4,24 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from nstar.spec.tasks import Separation, Sparse, SparseFunction
+from nstar_workers.streams import standard_normal
 from nstar_workers.tasks import separation, sparse
 
 PLACE = {"d": 16, "root_seed": 0, "seed": 0}
+
+
+def test_normal_draws_are_normal_and_independent():
+    x = standard_normal(np.random.default_rng(0), 333, 999)
+    assert (x.shape, x.dtype) == ((333, 999), np.float32)
+    assert stats.kstest(x.ravel(), "norm").pvalue > 0.01
+    assert stats.kurtosis(x, axis=None) == pytest.approx(0, abs=0.03)
+    for values in (x.ravel(), x.ravel() ** 2 - 1):
+        spectrum = np.abs(np.fft.rfft(values.astype(float))) ** 2
+        at_every_lag = np.fft.irfft(spectrum)
+        assert np.abs(at_every_lag[1:]).max() < 0.015 * at_every_lag[0]
 
 
 def test_separation_is_the_clipped_product_of_two_sums():

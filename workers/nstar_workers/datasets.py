@@ -7,6 +7,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
 from nstar.trials import Recipe
 from nstar_workers import catalog
 from nstar_workers.tasks.source import Floats, Samples
@@ -23,6 +25,9 @@ class SampleCache:
         self._entries: OrderedDict[Hashable, Samples] = OrderedDict()
         self._lock = threading.Lock()
         self.held_bytes = 0
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
 
     def get(self, key: Hashable, draw: Callable[[], Samples], *, at_least: int = 0) -> Samples:
         """What is kept under ``key`` if it has enough rows, and otherwise a fresh draw."""
@@ -43,8 +48,10 @@ class SampleCache:
 
 
 def _frozen(array: Floats) -> Floats:
-    # A view is copied, as it would keep alive a larger array that the budget does not see.
-    array = array if array.flags.owndata and array.flags.c_contiguous else array.copy()
+    # A small view of a large array is copied, or it would hold memory that the budget does not see.
+    whole = array.base.nbytes if isinstance(array.base, np.ndarray) else array.nbytes
+    tight = array.flags.c_contiguous and whole <= array.nbytes + ENTRY_OVERHEAD_BYTES
+    array = array.view() if tight else array.copy()
     array.flags.writeable = False
     return array
 
@@ -64,6 +71,7 @@ class Dataset:
         self._test_samples = recipe.test_samples
         task = recipe.task
         self._key = (type(task), task.model_dump_json(), recipe.d, recipe.root_seed, seed)
+        self._test_key = (*self._key, "test", recipe.test_samples)
 
     def train(self, n: int) -> Samples:
         """Training sets nest, so the largest drawn so far serves every smaller n."""
@@ -71,8 +79,10 @@ class Dataset:
         return Samples(x[:n], y[:n])
 
     def test(self) -> Samples:
-        count = self._test_samples
-        return _CACHE.get((*self._key, "test", count), lambda: self._source.test(count))
+        return _CACHE.get(self._test_key, lambda: self._source.test(self._test_samples))
+
+    def test_is_kept(self) -> bool:
+        return self._test_key in _CACHE
 
     def error(self, predicted: Floats, labels: Floats) -> float:
         return self._source.error(predicted, labels)

@@ -95,7 +95,7 @@ def _selectors(d: int, coordinates: Sequence[int], filter: int, depth: int) -> l
     if outside := [c for c in map(operator.index, coordinates) if not -d <= c < d]:
         raise InputError(f"coordinate {outside[0]} is not between {-d} and {d - 1}")
     indices, channels = np.array(coordinates) % d, np.arange(len(coordinates))
-    found = []
+    found: list[Floats] = []
     for level in range(depth):
         weights = np.zeros((len(channels), filter, len(channels) if level else 1))
         weights[channels, indices // filter**level % filter, channels if level else 0] = 1

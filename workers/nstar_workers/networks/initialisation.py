@@ -24,6 +24,7 @@ def initialise(
     Restart r is the same however many are drawn. No label is looked at.
     """
     shape = (restarts, architecture.parameter_count)
+    params: Floats
     if model.init == "uniform":
         params = (2 * rng.random(shape, dtype=np.float32) - 1) * _torch_bounds(architecture)
     else:

@@ -17,7 +17,7 @@ from nstar_workers.engines.interface import Indices, Population, Progress
 from nstar_workers.engines.steps import checkpoints
 from nstar_workers.jobs import prepare
 from nstar_workers.networks import norms
-from nstar_workers.networks.initialisation import initialise
+from nstar_workers.networks.initialisation import PROBE_SAMPLES, initialise
 from nstar_workers.networks.net import Net
 from nstar_workers.networks.race import Race, race
 from nstar_workers.streams import Purpose, stream
@@ -38,9 +38,11 @@ def run(job: Job) -> list[TrialRecord]:
     for trials in _groups(job):
         started = time.perf_counter()
         measured = _Group(job.recipe, trials).records()
-        seconds = (time.perf_counter() - started) / sum(job.recipe.seconds(n) for n, _ in trials)
+        # Trials train side by side, so the time is shared out as their estimates suggest.
+        estimates = {n: job.recipe.seconds(n) for n in {n for n, _ in trials}}
+        scale = (time.perf_counter() - started) / sum(estimates[n] for n, _ in trials)
         for trial, record in zip(trials, measured, strict=True):
-            records[trial] = replace(record, seconds=seconds * job.recipe.seconds(record.n))
+            records[trial] = replace(record, seconds=scale * estimates[record.n])
     return [records[trial] for trial in job.trials]
 
 
@@ -82,12 +84,12 @@ class _Group:
         self.engine = choice.engine(recipe.engine, recipe.device)
         self.trials = trials
         largest = {seed: n for n, seed in trials}
-        self.datasets = [Dataset(recipe, seed) for seed in largest]
-        self.data = [
-            _float32(dataset.train(n))
-            for dataset, n in zip(self.datasets, largest.values(), strict=True)
-        ]
-        places = {seed: place for place, seed in enumerate(largest)}
+        by_seed = {seed: Dataset(recipe, seed) for seed in largest}
+        # Kept test sets go first, or drawing the others could evict each just before its turn.
+        seeds = sorted(by_seed, key=lambda seed: not by_seed[seed].test_is_kept())
+        self.datasets = [by_seed[seed] for seed in seeds]
+        self.data = [_float32(by_seed[seed].train(largest[seed])) for seed in seeds]
+        places = {seed: place for place, seed in enumerate(seeds)}
         self.dataset = np.array([places[seed] for _, seed in trials], dtype=np.intp)
         self.n = np.array([n for n, _ in trials], dtype=np.intp)
 
@@ -134,11 +136,15 @@ class _Group:
     def _start(self) -> Population:
         """Nets as ``[trial, learning rate, restart]``. Every rate starts from the same draws."""
         training, starts = self.training, []
+        drawn: dict[Trial, Floats] = {}
         for (n, seed), place in zip(self.trials, self.dataset, strict=True):
-            rng = stream(self.recipe.root_seed, Purpose.INIT, self.recipe.d, seed)
-            x = self.data[place].x[:n]
-            drawn = initialise(self.model, self.architecture, x, training.restarts, rng)
-            starts += [drawn] * len(training.rates)
+            probed = min(n, PROBE_SAMPLES)
+            if (probed, seed) not in drawn:
+                rng = stream(self.recipe.root_seed, Purpose.INIT, self.recipe.d, seed)
+                x = self.data[place].x[:probed]
+                params = initialise(self.model, self.architecture, x, training.restarts, rng)
+                drawn[probed, seed] = params
+            starts += [drawn[probed, seed]] * len(training.rates)
         return Population.start(
             np.concatenate(starts),
             lr=np.tile(np.repeat(training.rates, training.restarts), len(self.trials)),
@@ -221,7 +227,7 @@ def _trace(result: Race, net: int, marks: Sequence[int]) -> Trace:
     loss, norm = (values[net, : result.reached[net]] for values in (result.loss, result.norm))
     kept = np.flatnonzero(np.isfinite(loss) & np.isfinite(norm))
     return Trace(
-        steps=tuple(marks[i] for i in kept),
+        steps=tuple(marks[i] for i in kept.tolist()),
         loss=tuple(loss[kept].tolist()),
         norm=tuple(norm[kept].tolist()),
     )

@@ -4,15 +4,19 @@ A pass finds the gradient of the stage's pre-activations in their place in each 
 the gradients of the stage's parameters, and leaves the same for the stage below.
 """
 
-from nstar_workers.engines.fused.block import Block, Held, Place, summing
+from itertools import chain
+
+from nstar_workers.engines.fused.block import Block, Held, Place, Row, consecutive, summing
 from nstar_workers.engines.fused.ir import Int, Pointer, Sums, Vector, dot
-from nstar_workers.engines.fused.plan import MOST_UNROLLED, TUNE, even_tile
+from nstar_workers.engines.fused.plan import MOST_UNROLLED, ROW_TILE, Stage, even_tile
 
 
 def backward(block: Block, index: int) -> None:
     stage = block.plan.stages[index]
-    with block.code.loop(stage.layer.filters) as position:
-        if index > 0 and stage.narrow:
+    with block.filters(stage) as position:
+        if index == 1 and block.plan.joined:
+            _joined(block, position)
+        elif index > 0 and stage.narrow:
             _narrow(block, index, position)
         else:
             _biases(block, index, position)
@@ -24,74 +28,104 @@ def backward(block: Block, index: int) -> None:
 def _through_activation(block: Block, index: int, gradient: Vector, kept: Vector) -> Vector:
     stage = block.plan.stages[index]
     if stage.squares:
-        return gradient * (kept if index == 0 else kept + kept)  # see Plan.first_scale
+        return gradient * (
+            kept if index == 0 and block.plan.joined else kept + kept
+        )  # see Plan.halved
     return (kept > 0.0).choose(gradient, 0.0) if stage.rectifies else gradient
 
 
 def _narrow(block: Block, index: int, position: Int) -> None:
+    """Take the stage's inputs a few at a time, with all of its channels in registers."""
     layer = block.plan.stages[index].layer
-    joined = index == 1 and block.plan.joined
-    first = block.plan.stages[0].layer.fan_in if joined else 0
-    room = block.registers - 2 * layer.channels - first - TUNE.get("bspare", 2)
-    size = even_tile(layer.fan_in, min(room // (layer.channels + first + joined), 8))
-    if joined or layer.fan_in <= min(2 * size, MOST_UNROLLED):
+    room = block.registers - layer.channels - 2
+    size = even_tile(layer.fan_in, room // layer.channels - 1)
+    if layer.fan_in <= min(2 * size, MOST_UNROLLED):
         for start in range(0, layer.fan_in, size):
             units = min(size, layer.fan_in - start)
             _units(block, index, position, start, units, with_biases=start == 0)
     else:
         _biases(block, index, position)
+        size = even_tile(layer.fan_in, min(room // layer.channels, 8))
         for unit, units in block.code.tiles(layer.fan_in, size):
             _units(block, index, position, unit, units, with_biases=False)
+
+
+def _outgoing(
+    block: Block, array: Pointer, stage: Stage, position: Int, start: Int, units: int
+) -> list[list[Place]]:
+    """For each of some inputs, the weights that read it."""
+    weights, layer = block.filter(array, stage, position).weights + start, stage.layer
+    return [[(weights, c * layer.fan_in + u) for c in range(layer.channels)] for u in range(units)]
+
+
+def _bias_sums(block: Block, stage: Stage, position: Int) -> list[Place]:
+    return consecutive(block.filter(block.grads, stage, position).biases, stage.layer.channels)
+
+
+def _read_gradients(stage: Stage, row: Row, sums: Sums, biases: list[Place]) -> list[Vector]:
+    start = row.kept(stage)
+    gradients = [start[c] for c in range(stage.layer.channels)]
+    for place, gradient in zip(biases, gradients, strict=False):
+        sums[place] += gradient
+    return gradients
 
 
 def _units(
     block: Block, index: int, position: Int, start: Int, units: int, *, with_biases: bool
 ) -> None:
-    """Everything that concerns some of a narrow stage's inputs, in one loop over the rows."""
-    plan, stage = block.plan, block.plan.stages[index]
-    fan_in, channels = stage.layer.fan_in, stage.layer.channels
-    joined = index == 1 and plan.joined
-
-    def places(array: Pointer) -> tuple[list[list[Place]], list[list[Place]]]:
-        """For each unit, its outgoing weights and, if joined, its own parameters."""
-        weights = block.filter(array, stage, position).weights + start
-        outgoing = [[(weights, c * fan_in + u) for c in range(channels)] for u in range(units)]
-        if not joined:
-            return outgoing, []
-        assert isinstance(start, int)
-        filters = block.first_filters(array, position)
-        return outgoing, [block.first_places(filters, start + u) for u in range(units)]
-
-    (weights, own), (weight_sums, own_sums) = places(block.params), places(block.grads)
-    biases = block.filter(block.grads, stage, position).biases
-    bias_sums = [(biases, c) for c in range(channels)] if biases and with_biases else []
-    with summing(p for group in (*weight_sums, *own_sums, bias_sums) for p in group) as sums:
-        busy = len(sums) + channels + joined * plan.stages[0].layer.fan_in + TUNE.get("hspare", 5)
-        wanted = weights + (own if plan.recomputed else [])
-        held = Held((place for group in wanted for place in group), block.registers - busy)
+    """The gradients of some inputs and of the weights that read them, in one loop over the rows."""
+    stage = block.plan.stages[index]
+    weights = _outgoing(block, block.params, stage, position, start, units)
+    weight_sums = _outgoing(block, block.grads, stage, position, start, units)
+    bias_sums = _bias_sums(block, stage, position) if with_biases else []
+    with summing(chain(*weight_sums, bias_sums)) as sums:
+        held = Held(chain(*weights), block.registers - len(sums) - stage.layer.channels - 3)
         with block.rows(stage, position, sums=sums) as (row,):
-            above = row.kept(stage)
-            gradients = [above[c] for c in range(channels)]
-            for place, gradient in zip(bias_sums, gradients, strict=False):
-                sums[place] += gradient
+            gradients = _read_gradients(stage, row, sums, bias_sums)
             window = block.window(index, row, kept=True) + start
             for u in range(units):
-                if joined:
-                    assert isinstance(start, int)
-                    if u == 0 or (start + u) % plan.stages[0].layer.channels == 0:
-                        inputs = block.first_inputs(row, start + u)
-                if joined and plan.recomputed:
-                    kept = block.first_unit([held[place] for place in own[u]], inputs)
-                else:
-                    kept = window[u]
-                below = dot(None, [held[place] for place in weights[u]], gradients)
-                below = _through_activation(block, index - 1, below, kept)
+                kept = window[u]
+                below = dot(None, held.all(weights[u]), gradients)
+                window[u] = _through_activation(block, index - 1, below, kept)
                 _add(sums, weight_sums[u], gradients, block.as_input(index, kept))
-                if joined:
-                    _add(sums, own_sums[u][:-1], inputs, below)
-                    sums[own_sums[u][-1]] += below
-                else:
-                    window[u] = below
+
+
+def _joined(block: Block, position: Int) -> None:
+    """The first two layers at once: the gradients of the first one's units are never stored."""
+    first, second = (stage.layer for stage in block.plan.stages[:2])
+    room = block.registers - 2 * second.channels - first.fan_in - 2
+    size = even_tile(second.fan_in, room // (second.channels + first.fan_in + 1))
+    for start in range(0, second.fan_in, size):
+        _first_units(block, position, range(start, min(start + size, second.fan_in)))
+
+
+def _first_units(block: Block, position: Int, units: range) -> None:
+    plan, stage, first = block.plan, block.plan.stages[1], block.plan.stages[0].layer
+    weights = _outgoing(block, block.params, stage, position, units.start, len(units))
+    weight_sums = _outgoing(block, block.grads, stage, position, units.start, len(units))
+    own, own_sums = (
+        block.incoming(array, position, units) for array in (block.params, block.grads)
+    )
+    bias_sums = _bias_sums(block, stage, position) if units.start == 0 else []
+    with summing(chain(*weight_sums, *own_sums, bias_sums)) as sums:
+        room = block.registers - len(sums) - stage.layer.channels - first.fan_in - 3
+        held = Held(chain(*weights, *(own if plan.recomputed else [])), room)
+        with block.rows(stage, position, sums=sums) as (row,):
+            if units.start == 0:
+                block.prefetch(row, stage.layer.taps * first.taps)
+            gradients = _read_gradients(stage, row, sums, bias_sums)
+            window = block.window(1, row, kept=True)
+            for u, unit in enumerate(units):
+                if u == 0 or unit % first.channels == 0:
+                    inputs = block.first_inputs(row, unit)
+                kept = (
+                    block.first_unit(held.all(own[u]), inputs) if plan.recomputed else window[unit]
+                )
+                below = dot(None, held.all(weights[u]), gradients)
+                below = _through_activation(block, 0, below, kept)
+                _add(sums, weight_sums[u], gradients, block.as_input(1, kept))
+                _add(sums, own_sums[u][:-1], inputs, below)
+                sums[own_sums[u][-1]] += below
 
 
 def _add(sums: Sums, places: list[Place], values: list[Vector], factor: Vector) -> None:
@@ -107,7 +141,7 @@ def _biases(block: Block, index: int, position: Int) -> None:
     for channel, channels in block.code.tiles(stage.layer.channels, 8):
         start = biases + channel
         with (
-            summing((start, c) for c in range(channels)) as sums,
+            summing(consecutive(start, channels)) as sums,
             block.rows(stage, position, sums=sums) as (row,),
         ):
             gradients = row.kept(stage) + channel
@@ -138,7 +172,7 @@ def _weight_tile(
     corner = block.filter(block.grads, stage, position).weights + channel * fan_in + unit
     places = [[(corner, c * fan_in + u) for u in range(depth)] for c in range(width)]
     with (
-        summing(place for line in places for place in line) as sums,
+        summing(chain(*places)) as sums,
         block.rows(stage, position, sums=sums) as (row,),
     ):
         window, gradients = block.window(index, row) + unit, row.kept(stage) + channel
@@ -150,7 +184,7 @@ def _weight_tile(
 def _inputs(block: Block, index: int, position: Int) -> None:
     code, stage = block.code, block.plan.stages[index]
     layer = stage.layer
-    height = block.row_tile(stage, 4 if block.registers == 32 else 2)
+    height = block.row_tile(stage, ROW_TILE)
     depth = even_tile(layer.fan_in, (block.registers - 4) // height - 1)
     weights = block.filter(block.params, stage, position).weights
     for unit, units in code.tiles(layer.fan_in, depth):

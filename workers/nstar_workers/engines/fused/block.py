@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nstar_workers.engines.fused.ir import Code, Index, Int, Pointer, Sums, Vector, dot
-from nstar_workers.engines.fused.plan import Plan, Stage
+from nstar_workers.engines.fused.plan import LINE, Plan, Stage
 
-PASS_PARAMETERS = "ptr %params, ptr %grads, ptr %records, ptr %inputs, i64 %count"
+PASS_PARAMETERS = "ptr %params, ptr %grads, ptr %records, ptr %inputs, i64 %count, i64 %part"
 Place = tuple[Pointer, int]
 """A parameter or its gradient, as the start of a filter and an offset in it."""
 
@@ -43,6 +43,9 @@ class Held:
     def __getitem__(self, place: Place) -> Vector:
         return self._values.get(place) or place[0][place[1]]
 
+    def all(self, places: Iterable[Place]) -> list[Vector]:
+        return [self[place] for place in places]
+
 
 class Block:
     """The arguments of a pass. ``%inputs`` holds the address of each sample's inputs."""
@@ -61,26 +64,14 @@ class Block:
         biases = None if stage.biases is None else array + channel + stage.biases
         return Filter(array + channel * layer.fan_in + stage.weights, biases)
 
-    def first_filters(self, array: Pointer, position: Int) -> list[Filter]:
-        """The first layer's filter under each tap of the second layer's filter at ``position``."""
+    def incoming(self, array: Pointer, position: Int, units: range) -> list[list[Place]]:
+        """For some inputs of the second layer: the weights, and then the bias, that make each."""
         first, second = self.plan.stages[:2]
-        start = self.filter(array, first, position * second.layer.taps)
+        layer, start = first.layer, self.filter(array, first, position * second.layer.taps)
         assert start.biases is not None
-        step = 0 if first.layer.shared else first.layer.channels
         return [
-            Filter(start.weights + tap * step * first.layer.fan_in, start.biases + tap * step)
-            for tap in range(second.layer.taps)
-        ]
-
-    def first_places(self, filters: list[Filter], unit: int) -> list[Place]:
-        """The weights, then the bias, behind one input of the second layer."""
-        layer = self.plan.stages[0].layer
-        tap, channel = divmod(unit, layer.channels)
-        weights, biases = filters[tap].weights, filters[tap].biases
-        assert biases is not None
-        return [
-            *((weights, channel * layer.taps + j) for j in range(layer.taps)),
-            (biases, channel),
+            [*((start.weights, i * layer.taps + j) for j in range(layer.taps)), (start.biases, i)]
+            for i in (unit % layer.channels if layer.shared else unit for unit in units)
         ]
 
     def first_inputs(self, row: Row, unit: int) -> list[Vector]:
@@ -112,6 +103,14 @@ class Block:
         return max(s for s in sizes if stage.repeats % s == 0 or self.plan.block % s == 0)
 
     @contextmanager
+    def filters(self, stage: Stage) -> Iterator[Int]:
+        """Loop over the filters of this part, each as the first position that it serves."""
+        length = stage.layer.windows // stage.parts
+        start = Index(self.code, "%part") * length if stage.parts > 1 else 0
+        with self.code.loop(length, step=stage.repeats) as position:
+            yield start + position
+
+    @contextmanager
     def rows(
         self, stage: Stage, position: Int, tile: int = 1, sums: Sums | None = None
     ) -> Iterator[list[Row]]:
@@ -131,8 +130,18 @@ class Block:
                     for p in range(positions)
                 ]
 
+    def prefetch(self, row: Row, size: int) -> None:
+        """Ask for the ``size`` inputs under the same row of the next block."""
+        ahead = self.inputs(row.sample + self.plan.block) + row.position * size
+        for offset in range(0, size, LINE // self.columns):
+            (ahead + offset).prefetch()
+
     def inputs(self, sample: Int) -> Pointer:
         return Pointer(self.code, self.code.read("ptr", "%inputs", sample), self.columns)
+
+
+def consecutive(start: Pointer | None, count: int) -> list[Place]:
+    return [] if start is None else [(start, i) for i in range(count)]
 
 
 def rectified(stage: Stage, value: Vector) -> Vector:

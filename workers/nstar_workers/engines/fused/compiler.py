@@ -6,7 +6,7 @@ import logging
 import uuid
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import llvmlite
@@ -21,6 +21,18 @@ Generator = Callable[..., Code]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 logger = logging.getLogger(__name__)
+
+
+def _source_digest() -> str:
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    own = sorted(Path(__file__).parent.glob("*.py"))
+    for source in (*own, Path(nstar.architecture.__file__), Path(steps.__file__)):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+# Taken at import, so that a process that outlives an upgrade does not file old code as new.
+_VERSION = _source_digest()
 
 
 class Compiled:
@@ -43,7 +55,7 @@ def load(folder: Path | None, generate: Generator, cpu: Cpu, *shape: Hashable) -
     """``generate(cpu, *shape)``, compiled now or read from the cache in ``folder``."""
     if folder is None:
         return Compiled(cpu, compile_module(generate(cpu, *shape)))
-    identity = (_version(), generate.__name__, cpu.triple, cpu.name, cpu.feature_list, shape)
+    identity = (_VERSION, generate.__name__, cpu.triple, cpu.name, cpu.feature_list, shape)
     path = folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.o"
     object_code = _read(path)
     if object_code is None:
@@ -54,10 +66,20 @@ def load(folder: Path | None, generate: Generator, cpu: Cpu, *shape: Hashable) -
 
 def compile_module(code: Code) -> bytes:
     machine = _machine(code.cpu)
+    return machine.emit_object(_parse(code, machine))
+
+
+def assembly(code: Code) -> str:
+    """The machine code as text, to read when tuning."""
+    machine = _machine(code.cpu)
+    return machine.emit_assembly(_parse(code, machine))
+
+
+def _parse(code: Code, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(str(code), llvm.create_context())
     module.triple, module.data_layout = code.cpu.triple, str(machine.target_data)
     module.verify()
-    return machine.emit_object(module)
+    return module
 
 
 def _machine(cpu: Cpu) -> llvm.TargetMachine:
@@ -65,20 +87,6 @@ def _machine(cpu: Cpu) -> llvm.TargetMachine:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(cpu.triple)
     return target.create_target_machine(cpu=cpu.name, features=cpu.feature_list, opt=2, jit=True)
-
-
-@cache
-def _version() -> str:
-    """A digest of all that decides what is generated, so that stale code is never loaded."""
-    sources = [
-        *sorted(Path(__file__).parent.glob("*.py")),
-        nstar.architecture.__file__,
-        steps.__file__,
-    ]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for source in sources:
-        digest.update(Path(source).read_bytes())
-    return digest.hexdigest()
 
 
 def _seal(path: Path, object_code: bytes) -> bytes:

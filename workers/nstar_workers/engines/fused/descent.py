@@ -12,13 +12,25 @@ _ADDRESSES = (
     "gradient",  # the architecture's compiled function
     *("params", "grads", "first_moment", "second_moment", "lr"),
     *("records", "x", "y", "order", "bounds"),
-    "settings",  # floats: penalty, clip norm, weight decay, momentum, the first layer's scale
+    "settings",  # floats: penalty, clip norm, weight decay, momentum
     "schedule",  # two floats for each step: the factor on lr, and the one on Adam's denominator
     "starts",  # where each term of the P-norm starts among the parameters, and where the last ends
     "alphas",  # the weight of each term
-    "readings",  # vectors: the latest batch's loss, the sum of losses and its rounding, the P-norm
+    "readings",  # vectors: the latest loss, the sum of losses, its rounding, P-norm, clip factor
+    *("orders", "members", "all_x", "all_y"),  # see _Descent._gather
 )
-_COUNTS = ("batch", "order_stride", "terms", "adam", "penalised", "clipped")
+_COUNTS = (
+    "cohorts",
+    "x_stride",
+    "batch",
+    "order_stride",
+    "order_size",
+    "terms",
+    "adam",
+    "penalised",
+    "clipped",
+    "halved",
+)
 
 
 class Arguments(ctypes.Structure):
@@ -58,6 +70,8 @@ class _Descent:
 
     def step(self, step: Index) -> None:
         code = self.code
+        with code.when(Index(code, "%cohorts"), "ne", 0):
+            self._gather(step)
         self._find_gradient(step)
         with code.when(Index(code, "%penalised"), "ne", 0):
             self._add_penalty()
@@ -75,16 +89,36 @@ class _Descent:
             sums["norm"] = sums["norm"].plus(alpha, self._length(self.params + start, size))
         self.readings[3] = sums["norm"]
 
+    def _gather(self, step: Index) -> None:
+        """Assemble a batch for nets of several n. Each n has an order and lanes of its own."""
+        code = self.code
+        x, y, all_x, all_y, members = (
+            Pointer(code, f"%{name}", code.lanes)
+            for name in ("x", "y", "all_x", "all_y", "members")
+        )
+        batch, stride = Index(code, "%batch"), Index(code, "%x_stride")
+        with code.loop(batch) as slot, code.loop(Index(code, "%cohorts")) as cohort:
+            sample = code.read_index(code.read("ptr", "%orders", cohort), step * batch + slot)
+            mine = members[cohort] > 0.0
+            y[slot] = mine.choose(all_y[sample], y[slot])
+            source, target = all_x + stride * sample, x + stride * slot
+            with code.loop(stride) as i:
+                target[i] = mine.choose(source[i], target[i])
+
     def _find_gradient(self, step: Index) -> None:
         code, readings = self.code, self.readings
         offset = code.value(f"mul i64 {code.integer(step)}, %order_stride")
+        reach = code.value(f"sub i64 %order_size, {offset}")
         code.emit(
             "call void %gradient(ptr %params, ptr %grads, ptr %records, ptr %x, ptr %y, "
-            f"ptr {code.element('i32', '%order', offset)}, i64 %batch, ptr %bounds, ptr %readings)"
+            f"ptr {code.element('i32', '%order', offset)}, i64 %batch, i64 {reach}, "
+            "ptr %bounds, ptr %readings)"
         )
-        scale = self.settings[4]
-        with code.loop(code.read_index("%starts", 2)) as i:
-            self.grads[i] *= scale
+        with (
+            code.when(Index(code, "%halved"), "ne", 0),
+            code.loop(code.read_index("%starts", 2)) as i,
+        ):
+            self.grads[i] *= 2.0
         # Kahan's sum, since a million steps may lie between two checkpoints.
         before, loss = readings[1], readings[0] - readings[2]
         after = readings[1] = before + loss
@@ -95,7 +129,7 @@ class _Descent:
         code = self.code
         with code.loop(Index(code, "%terms"), sums) as term:
             start, stop = code.read_index("%starts", term), code.read_index("%starts", term + 1)
-            yield start, stop + start * -1, self.alphas[term]
+            yield start, stop - start, self.alphas[term]
 
     def _length(self, array: Pointer, size: Index) -> Vector:
         sums: Sums = {"squares": self.code.constant(0.0)}
@@ -133,7 +167,7 @@ class _Descent:
             square = (self.second_moment[i] * beta2).plus(gradient * (1 - beta2), gradient)
             self.second_moment[i] = square
             spread = self.code.constant(ADAM_EPSILON).plus(square.sqrt(), correction)
-            self.params[i] = value.plus(mean / spread, rate)
+            self.params[i] = value.plus(mean.over(spread), rate)
 
     def _sgd(self, rate: Vector) -> None:
         momentum = self.settings[3]

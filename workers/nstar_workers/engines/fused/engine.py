@@ -56,7 +56,7 @@ class FusedEngine:
             plan=layout,
             root_seed=root_seed,
             descent=load(self._folder, descent_module, self.cpu),
-            tables=tables(architecture, training, layout),
+            tables=tables(architecture, training),
         )
         trained = population.take(np.arange(len(population.params)))
         loss, norm = np.zeros((2, len(trained.params), len(spans)), dtype=np.float32)
@@ -66,7 +66,8 @@ class FusedEngine:
         for first in range(len(spans)):
             if first not in waiting:
                 continue
-            for seating in seatings(trained, np.concatenate(waiting[first]), self.cpu.lanes):
+            ready = np.concatenate(waiting[first])
+            for seating in seatings(trained, ready, self.cpu.lanes, training.batch_size):
                 columns = seating.shape[1]
                 gradient = load(self._folder, gradient_module, self.cpu, architecture, columns)
                 pack = Pack(course, gradient, trained, seating, data)

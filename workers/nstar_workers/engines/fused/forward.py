@@ -1,10 +1,19 @@
 """Generates the forward pass of one stage over a block of samples."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from itertools import chain
 
-from nstar_workers.engines.fused.block import Block, Filter, Held, Place, Row, rectified
+from nstar_workers.engines.fused.block import (
+    Block,
+    Filter,
+    Held,
+    Place,
+    Row,
+    consecutive,
+    rectified,
+)
 from nstar_workers.engines.fused.ir import Int, Pointer, Sums, Vector
-from nstar_workers.engines.fused.plan import TUNE, Stage, even_tile
+from nstar_workers.engines.fused.plan import ROW_TILE, Stage, even_tile
 
 CHUNK = 32
 """A long fan-in is cut into chunks, whose weights stay in the cache while the samples pass."""
@@ -14,7 +23,7 @@ LONGEST_UNROLLED = 8
 
 def forward(block: Block, index: int, *, keep_first: bool) -> None:
     stage = block.plan.stages[index]
-    with block.code.loop(stage.layer.filters) as position:
+    with block.filters(stage) as position:
         if index == 1 and block.plan.joined:
             _joined(block, position, keep_first)
         elif stage.layer.fan_in <= LONGEST_WHOLE:
@@ -25,26 +34,19 @@ def forward(block: Block, index: int, *, keep_first: bool) -> None:
 
 def _tile(block: Block, stage: Stage) -> tuple[int, int]:
     """Rows and channels whose sums are in the registers together."""
-    rows = block.row_tile(stage, 4 if block.registers == 32 else 2)
+    rows = block.row_tile(stage, ROW_TILE)
     return rows, even_tile(stage.layer.channels, (block.registers - 4) // rows - 1)
 
 
-def _biases(start: Pointer | None, channels: int) -> list[Place]:
-    return [] if start is None else [(start, c) for c in range(channels)]
-
-
 def _start(block: Block, held: Held, biases: list[Place], rows: int, channels: int) -> Sums:
-    values = [held[place] for place in biases] or [block.code.constant(0.0)] * channels
+    values = held.all(biases) or [block.code.constant(0.0)] * channels
     return {(r, c): values[c] for r in range(rows) for c in range(channels)}
 
 
-def _add_products(
-    sums: Sums, inputs: list[Vector], weight: Callable[[int], Vector], channels: int
-) -> None:
-    for c in range(channels):
-        w = weight(c)
+def _add_products(sums: Sums, inputs: list[Vector], weights: Iterable[Vector]) -> None:
+    for c, weight in enumerate(weights):
         for r, value in enumerate(inputs):
-            sums[r, c] = sums[r, c].plus(w, value)
+            sums[r, c] = sums[r, c].plus(weight, value)
 
 
 def _contract(
@@ -54,8 +56,9 @@ def _contract(
     fan_in = block.plan.stages[index].layer.fan_in
     with block.code.loop(length, sums) as k:
         inputs = [block.as_input(index, window[k]) for window in windows]
-        column = weights + k
-        _add_products(sums, inputs, lambda c: column[c * fan_in], len(sums) // len(windows))
+        column, channels = weights + k, len(sums) // len(windows)
+        # Each weight is loaded just before its use, which saves registers.
+        _add_products(sums, inputs, (column[c * fan_in] for c in range(channels)))
 
 
 def _finish(stage: Stage, sums: Sums, rows: list[Row], channel: Int) -> None:
@@ -76,9 +79,9 @@ def _whole(block: Block, index: int, position: Int) -> None:
     own = block.filter(block.params, stage, position)
     for channel, channels in block.code.tiles(stage.layer.channels, width):
         part = _from_channel(own, channel, fan_in)
-        biases = _biases(part.biases, channels)
+        biases = consecutive(part.biases, channels)
         unrolled = fan_in <= LONGEST_UNROLLED
-        weights = [(part.weights, i) for i in range(channels * fan_in)] if unrolled else []
+        weights = consecutive(part.weights, channels * fan_in) if unrolled else []
         held = Held(weights, block.registers - height * (channels + 1) - 3)
         with block.rows(stage, position, height) as rows:
             sums = _start(block, held, biases, height, channels)
@@ -86,8 +89,8 @@ def _whole(block: Block, index: int, position: Int) -> None:
             if unrolled:
                 for k in range(fan_in):
                     inputs = [block.as_input(index, window[k]) for window in windows]
-                    column = [held[weights[c * fan_in + k]] for c in range(channels)]
-                    _add_products(sums, inputs, column.__getitem__, channels)
+                    column = held.all(weights[k::fan_in])
+                    _add_products(sums, inputs, column)
             else:
                 _contract(block, index, sums, windows, part.weights, fan_in)
             _finish(stage, sums, rows, channel)
@@ -118,25 +121,24 @@ def _joined(block: Block, position: Int, keep_first: bool) -> None:
     first, stage = block.plan.stages[:2]
     fan_in, channels = stage.layer.fan_in, stage.layer.channels
     per_row = channels + first.layer.fan_in + 1
-    height = block.row_tile(stage, min(TUNE.get("height", 2), (block.registers - 6) // per_row))
+    height = block.row_tile(stage, min(ROW_TILE, (block.registers - 6) // per_row))
     own = block.filter(block.params, stage, position)
-    filters = block.first_filters(block.params, position)
-    units = [block.first_places(filters, k) for k in range(fan_in)]
-    weights = [(own.weights, i) for i in range(channels * fan_in)]
-    room = block.registers - height * per_row - first.layer.fan_in - TUNE.get("fspare", 5)
-    held = Held([*(place for unit in units for place in unit), *weights], room)
+    units = block.incoming(block.params, position, range(fan_in))
+    weights = consecutive(own.weights, channels * fan_in)
+    room = block.registers - height * per_row - first.layer.fan_in - 5
+    held = Held(chain(*units, weights), room)
     with block.rows(stage, position, height) as rows:
-        sums = _start(block, held, _biases(own.biases, channels), height, channels)
+        sums = _start(block, held, consecutive(own.biases, channels), height, channels)
         for k, unit in enumerate(units):
             if k % first.layer.channels == 0:
                 windows = [block.first_inputs(row, k) for row in rows]
-            parameters = [held[place] for place in unit]
+            parameters = held.all(unit)
             inputs = []
             for row, window in zip(rows, windows, strict=True):
                 kept = block.first_unit(parameters, window)
                 if keep_first:
                     block.window(1, row, kept=True)[k] = kept
                 inputs.append(block.as_input(1, kept))
-            column = [held[weights[c * fan_in + k]] for c in range(channels)]
-            _add_products(sums, inputs, column.__getitem__, channels)
+            column = held.all(weights[k::fan_in])
+            _add_products(sums, inputs, column)
         _finish(stage, sums, rows, 0)

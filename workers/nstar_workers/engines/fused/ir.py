@@ -6,6 +6,7 @@ pass has to run: none can reorder a sum, and compiling takes only as long as LLV
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -54,6 +55,16 @@ class Vector:
         """``self + a * b``, rounded once where the processor can."""
         return self.code.intrinsic("fmuladd", a, self.code.constant(b), self)
 
+    def over(self, positive: Vector) -> Vector:
+        """The quotient to within two roundings, leaving the divider free for square roots."""
+        code = self.code
+        if code.lanes != 16:
+            return self / positive
+        finite = positive.at_most(2.0**120)
+        arguments = f"{code.vector} {finite.name}, {code.vector} zeroinitializer, i16 -1"
+        guess = Vector(code, code.call(code.vector, "llvm.x86.avx512.rcp14.ps.512", arguments))
+        return self * guess.plus(guess, code.constant(1.0).plus(-finite, guess))
+
     def sqrt(self) -> Vector:
         return self.code.intrinsic("sqrt", self)
 
@@ -92,7 +103,13 @@ class Index:
 
     __radd__ = __add__
 
-    def __mul__(self, factor: int) -> Index:
+    def __sub__(self, other: Int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: Int) -> Index:
+        if isinstance(factor, Index):
+            operands = f"{self.code.integer(self)}, {self.code.integer(factor)}"
+            return Index(self.code, self.code.value(f"mul nsw i64 {operands}"))
         name = self.code.value(f"mul nsw i64 {self.name}, {factor}")
         return Index(self.code, name, self.offset * factor)
 
@@ -138,7 +155,7 @@ class Pointer:
         code.emit(f"store {stored}, ptr {(self + index).address}, align {4 * self.width}")
 
     def prefetch(self) -> None:
-        self.code.call("void", "llvm.prefetch.p0", f"ptr {self.address}, i32 0, i32 2, i32 1")
+        self.code.call("void", "llvm.prefetch.p0", f"ptr {self.address}, i32 0, i32 3, i32 1")
 
 
 class Code:
@@ -193,8 +210,8 @@ class Code:
         return Index(self, self.value(f"sext i32 {self.read('i32', array, index)} to i64"))
 
     def call(self, result: str, function: str, arguments: str = "") -> str:
-        """Call one of LLVM's own functions, whose arguments have one-word types."""
-        kinds = ", ".join(argument.split()[0] for argument in arguments.split(", ") if argument)
+        """Call one of LLVM's own functions."""
+        kinds = ", ".join(re.findall(r"(?:^|, )(<.*?>|\w+)", arguments))
         self._declarations[function] = f"declare {result} @{function}({kinds})"
         if result != "void":
             return self.value(f"call {result} @{function}({arguments})")
@@ -202,11 +219,8 @@ class Code:
         return ""
 
     def intrinsic(self, name: str, *operands: Vector) -> Vector:
-        function = f"{self.vector} @llvm.{name}.v{self.lanes}f32"
-        kinds = ", ".join([self.vector] * len(operands))
-        self._declarations[name] = f"declare {function}({kinds})"
         arguments = ", ".join(f"{self.vector} {operand.name}" for operand in operands)
-        return Vector(self, self.value(f"call {function}({arguments})"))
+        return Vector(self, self.call(self.vector, f"llvm.{name}.v{self.lanes}f32", arguments))
 
     @contextmanager
     def function(self, name: str, parameters: str, *, private: bool = False) -> Iterator[None]:

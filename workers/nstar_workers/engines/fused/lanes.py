@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nstar_workers.engines.fused.network import LINE, input_stride
+from nstar_workers.engines.fused.network import input_stride
+from nstar_workers.engines.fused.plan import LINE
 from nstar_workers.engines.interface import Indices, Population
 from nstar_workers.tasks.source import Floats
 
@@ -20,19 +21,34 @@ def aligned(rows: int, width: int) -> Floats:
     return spare[start : start + rows * width].reshape(rows, width)
 
 
-def seatings(population: Population, nets: Indices, lanes: int) -> Iterator[Indices]:
-    """Split ``nets`` into packs of one n, each as the net on every lane: ``[lanes / c, c]``.
+def seatings(population: Population, nets: Indices, lanes: int, batch: int) -> Iterator[Indices]:
+    """Split ``nets`` into packs, each given as the net on every lane: ``[lanes / c, c]``.
 
-    The nets of a column learn from one data set, so only c copies of the inputs are needed. Spare
-    columns repeat others.
+    The nets of a column read the same samples, so only c copies of the inputs are needed. Nets of
+    one n fill whole packs. What is left of several n shares a pack, if their batches are full.
     """
+    mixed, mixed_sharing = nets[:0], lanes
     for n in np.unique(population.n[nets]):
         cohort = nets[population.n[nets] == n]
         cohort = cohort[np.argsort(population.dataset[cohort], kind="stable")]
         _, sizes = np.unique(population.dataset[cohort], return_counts=True)
         sharing = math.gcd(lanes, *sizes.tolist())
         for start in range(0, len(cohort), lanes):
-            yield np.resize(cohort[start : start + lanes], lanes).reshape(-1, sharing).T
+            pack = cohort[start : start + lanes]
+            if len(pack) == lanes or n <= batch:
+                yield _seated(pack, lanes, sharing)
+            elif len(mixed) + len(pack) <= lanes:
+                mixed, mixed_sharing = np.append(mixed, pack), math.gcd(mixed_sharing, sharing)
+            else:
+                yield _seated(mixed, lanes, mixed_sharing)
+                mixed, mixed_sharing = pack, sharing
+    if len(mixed):
+        yield _seated(mixed, lanes, mixed_sharing)
+
+
+def _seated(nets: Indices, lanes: int, sharing: int) -> Indices:
+    """Spare lanes repeat the first nets."""
+    return np.resize(nets, lanes).reshape(-1, sharing).T
 
 
 def on_lanes(values: Floats) -> Floats:
@@ -43,11 +59,12 @@ def on_lanes(values: Floats) -> Floats:
 
 
 def interleaved(columns: Sequence[Floats]) -> Floats:
-    """Arrays ``[n, d]`` as n padded rows of ``[d, column]``."""
-    (n, d), width = columns[0].shape, len(columns)
+    """Arrays ``[n, d]`` as padded rows of ``[d, column]``. Short columns end in zeros."""
+    n, d, width = max(map(len, columns)), columns[0].shape[1], len(columns)
     rows = aligned(n, input_stride(d, width))
     step = max(1, _SLAB // (d * width))
     for start in range(0, n, step):
         for c, column in enumerate(columns):
-            rows[start : start + step, c : d * width : width] = column[start : start + step]
+            slab = column[start : start + step]
+            rows[start : start + len(slab), c : d * width : width] = slab
     return rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 from nstar.architecture import Architecture
 from nstar_workers.engines.fused.backward import backward
@@ -9,14 +10,12 @@ from nstar_workers.engines.fused.block import PASS_PARAMETERS, Block
 from nstar_workers.engines.fused.cpu import Cpu
 from nstar_workers.engines.fused.forward import forward
 from nstar_workers.engines.fused.ir import Code, Index, Int, Pointer, Sums
-from nstar_workers.engines.fused.plan import plan
+from nstar_workers.engines.fused.plan import LINE, plan
 
 GRADIENT_PARAMETERS = (
     "ptr %params, ptr %grads, ptr %records, ptr %x, ptr %y, ptr %order, i64 %batch, "
-    "ptr %bounds, ptr %loss"
+    "i64 %reach, ptr %bounds, ptr %loss"
 )
-LINE = 16
-"""Floats in a cache line."""
 
 
 def input_stride(d: int, columns: int) -> int:
@@ -28,7 +27,8 @@ def gradient_module(cpu: Cpu, architecture: Architecture, columns: int) -> Code:
     """``main`` adds the gradient of the batch ``order`` to ``grads``, and stores its mean loss.
 
     Lane i reads column ``i % columns`` of the inputs. ``bounds`` holds three floats: the bound on
-    outputs, the bound on squared errors, and one over the batch size.
+    outputs, the bound on squared errors, and one over the batch size. Prefetching may read
+    ``reach`` entries of ``order``.
     """
     code = Code(cpu)
     block = Block(code, plan(architecture, cpu.registers), columns)
@@ -40,12 +40,10 @@ def gradient_module(cpu: Cpu, architecture: Architecture, columns: int) -> Code:
         bounds = Pointer(code, "%bounds", 1)
         sums: Sums = {"squares": code.constant(0.0)}
         with _blocks(block, Index(code, "%batch"), sums) as first:
-            _point_at_inputs(block, architecture.d, first, "%order")
-            for index in indices:
-                code.emit(f"call void @forward{index}({PASS_PARAMETERS})")
+            _point_at_inputs(block, architecture.d, first, "%order", Index(code, "%reach"))
+            _run_passes(block, "forward", indices)
             _errors(block, first, bounds, sums)
-            for index in reversed(indices):
-                code.emit(f"call void @backward{index}({PASS_PARAMETERS})")
+            _run_passes(block, "backward", indices[::-1])
         Pointer(code, "%loss", code.lanes)[0] = sums["squares"] * bounds[2] * 0.5
     return code
 
@@ -56,15 +54,16 @@ def prediction_module(cpu: Cpu, architecture: Architecture) -> Code:
     block = Block(code, plan(architecture, cpu.registers), cpu.lanes)
     indices = _define_forward(block, keep_first=False)
     parameters = "ptr %params, ptr %records, ptr %x, ptr %outputs, i64 %total"
-    with code.function("main", parameters), code.flushing_denormals():
-        arguments = PASS_PARAMETERS.replace("%grads", "null")
-        with _blocks(block, Index(code, "%total"), {}) as first:
-            _point_at_inputs(block, architecture.d, first, None)
-            for index in indices:
-                code.emit(f"call void @forward{index}({arguments})")
-            with block.rows(block.plan.stages[-1], 0) as (row,):
-                outputs = Pointer(code, "%outputs", code.lanes)
-                outputs[first + row.sample] = row.kept(block.plan.stages[-1])[0]
+    with (
+        code.function("main", parameters),
+        code.flushing_denormals(),
+        _blocks(block, Index(code, "%total"), {}) as first,
+    ):
+        _point_at_inputs(block, architecture.d, first, None, Index(code, "%total"))
+        _run_passes(block, "forward", indices, grads="null")
+        with block.rows(block.plan.stages[-1], 0) as (row,):
+            outputs = Pointer(code, "%outputs", code.lanes)
+            outputs[first + row.sample] = row.kept(block.plan.stages[-1])[0]
     return code
 
 
@@ -76,20 +75,31 @@ def _define_forward(block: Block, *, keep_first: bool) -> range:
     return indices
 
 
+def _run_passes(block: Block, direction: str, indices: range, *, grads: str = "%grads") -> None:
+    code = block.code
+    for parts, group in groupby(indices, key=lambda index: block.plan.stages[index].parts):
+        with code.loop(parts) as part:
+            arguments = PASS_PARAMETERS.replace("%grads", grads).replace(
+                "%part", code.integer(part)
+            )
+            for index in group:
+                code.emit(f"call void @{direction}{index}({arguments})")
+
+
 @contextmanager
 def _blocks(block: Block, total: Index, sums: Sums) -> Iterator[Int]:
     code, size = block.code, block.plan.block
-    code.emit(f"%inputs = alloca ptr, i64 {size}")
+    code.emit(f"%inputs = alloca ptr, i64 {2 * size}")
     with code.loop(total, sums, step=size) as first:
-        code.emit(f"%count = add i64 0, {code.integer((total + first * -1).at_most(size))}")
+        code.emit(f"%count = add i64 0, {code.integer((total - first).at_most(size))}")
         yield first
 
 
-def _point_at_inputs(block: Block, d: int, first: Int, order: str | None) -> None:
-    """Fill ``%inputs``. Slots past the last sample repeat it, for tiles that run over."""
+def _point_at_inputs(block: Block, d: int, first: Int, order: str | None, reach: Index) -> None:
+    """Fill ``%inputs`` for this block and, to be prefetched, the next. Every slot is valid."""
     code = block.code
-    with code.loop(block.plan.block) as slot:
-        place = first + (block.count + -1).at_most(slot)
+    with code.loop(2 * block.plan.block) as slot:
+        place = (reach - 1).at_most(first + slot)
         sample = code.read_index(order, place) if order else place
         x = Pointer(code, "%x", 1) + sample * input_stride(d, block.columns)
         code.emit(

@@ -12,7 +12,8 @@ from nstar.spec.training import GradientTraining
 from nstar_workers.engines import steps
 from nstar_workers.engines.fused.compiler import Compiled
 from nstar_workers.engines.fused.descent import Arguments
-from nstar_workers.engines.fused.lanes import aligned, interleaved, on_lanes
+from nstar_workers.engines.fused.feed import Feed
+from nstar_workers.engines.fused.lanes import aligned, on_lanes
 from nstar_workers.engines.fused.plan import Plan
 from nstar_workers.engines.interface import Indices, Population
 from nstar_workers.tasks.source import Floats, Samples
@@ -35,7 +36,7 @@ class Course:
 
 
 def tables(
-    architecture: Architecture, training: GradientTraining, plan: Plan
+    architecture: Architecture, training: GradientTraining
 ) -> dict[str, NDArray[np.generic]]:
     """The arrays of :class:`Arguments` that do not depend on the nets or their data."""
     schedule = np.stack([steps.rate_factors(training), np.ones(training.steps)], axis=1)
@@ -51,9 +52,7 @@ def tables(
         "schedule": schedule.astype(np.float32),
         "starts": np.array(starts, dtype=np.int32),
         "alphas": _floats(*alphas, 1),
-        "settings": _floats(
-            training.penalty, clip_norm, training.weight_decay, training.momentum, plan.first_scale
-        ),
+        "settings": _floats(training.penalty, clip_norm, training.weight_decay, training.momentum),
     }
 
 
@@ -74,11 +73,10 @@ class Pack:
         data: Sequence[Samples],
     ) -> None:
         self.nets = seating.ravel()
-        self._course, self._gradient = course, gradient
         training, plan, lanes = course.training, course.plan, seating.size
-        n = int(population.n[self.nets[0]])
-        order = steps.batch_order(course.root_seed, n, training.batch_size, training.steps)
-        batch = order.shape[1]
+        feed = Feed(training, course.root_seed, population, seating, data)
+        # Compiled code is given bare addresses, so their owners must live as long as the pack.
+        self._course, self._gradient, self._feed = course, gradient, feed
         loss_bound = training.loss_bound or np.inf
         self._readings = aligned(5, lanes)
         self._readings[4] = 1
@@ -86,26 +84,26 @@ class Pack:
         self._arrays: dict[str, NDArray[np.generic]] = {
             **course.tables,
             **self._state,
+            **feed.arrays,
             "grads": aligned(course.architecture.parameter_count, lanes),
             "lr": on_lanes(population.lr[self.nets, None]),
             "records": aligned(plan.block * plan.record, lanes),
-            "x": interleaved([data[i].x[:n] for i in population.dataset[seating[0]]]),
-            "y": on_lanes(np.stack([data[i].y[:n] for i in population.dataset[self.nets]])),
-            "order": order,
-            "bounds": _floats(training.output_bound or np.inf, loss_bound * loss_bound, 1 / batch),
+            "bounds": _floats(
+                training.output_bound or np.inf, loss_bound * loss_bound, 1 / feed.batch
+            ),
             "readings": self._readings,
         }
         self._arguments = Arguments(
             gradient=gradient.address,
-            batch=batch,
-            order_stride=order.strides[0] // order.itemsize,
             terms=len(course.tables["alphas"]),
             adam=training.optimizer == "adam",
             penalised=training.penalty > 0,
+            halved=plan.halved,
             clipped=training.clip_norm is not None,
+            **feed.counts,
             **{name: array.ctypes.data for name, array in self._arrays.items()},
         )
-        step_work = 3 * batch * course.architecture.multiply_adds
+        step_work = 3 * feed.batch * course.architecture.multiply_adds
         self._steps_per_call = max(1, MULTIPLY_ADDS_PER_CALL // step_work)
 
     def advance(self, start: int, stop: int) -> tuple[Floats, Floats]:

@@ -9,6 +9,8 @@ from functools import lru_cache
 
 from nstar.architecture import Architecture, Layer
 
+LINE = 16
+"""Floats in a cache line."""
 MOST_UNROLLED = 32
 """The longest fan-in whose loop is written out."""
 FIRST_CACHE = 512
@@ -16,6 +18,11 @@ FIRST_CACHE = 512
 SECOND_CACHE = 6144
 """The same for the second level."""
 LARGEST_BLOCK = 64
+FEWEST_ROWS = 16
+"""Fewer rows than this do not repay loading a filter and its gradient."""
+ROW_TILE = 4
+"""Rows whose sums share each load of a weight."""
+_SQUARING = ("square", "relu2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +39,12 @@ class Stage:
     """The activations. If this is ``kept``, any squaring is left to the reader."""
     narrow: bool
     """Whether all channels fit in the registers, so that one pass finds both gradients."""
+    parts: int
+    """Each call of a pass covers one of this many equal runs of positions."""
 
     @property
     def squares(self) -> bool:
-        return self.layer.activation in ("square", "relu2")
+        return self.layer.activation in _SQUARING
 
     @property
     def rectifies(self) -> bool:
@@ -43,8 +52,8 @@ class Stage:
 
     @property
     def repeats(self) -> int:
-        """Positions that each filter serves."""
-        return self.layer.windows // self.layer.filters
+        """Positions that each filter serves in one part."""
+        return self.layer.windows // self.parts if self.layer.shared else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,26 +69,14 @@ class Plan:
     """Whether the backward pass computes it again, because storing it would overflow the cache."""
 
     @property
-    def first_scale(self) -> float:
-        """The first layer's gradient lacks the 2 of a square's derivative until the step's end."""
-        return 2.0 if self.stages[0].squares else 1.0
-
-
-TUNE = {}
+    def halved(self) -> bool:
+        """Whether the first layer's gradient lacks the 2 of a square's derivative until the end."""
+        return self.joined and self.stages[0].squares
 
 
 @lru_cache(maxsize=256)
 def plan(architecture: Architecture, registers: int) -> Plan:
-    last = architecture.layers[-1]
-    readout = Layer(
-        in_length=last.length,
-        in_channels=last.channels,
-        channels=1,
-        taps=last.length,
-        shared=False,
-        activation="identity",
-    )
-    layers = (*architecture.layers, readout)
+    layers = (*architecture.layers, _readout(architecture.layers[-1]))
     places: list[tuple[int, int | None]] = [(w.start, b.start) for w, b in architecture.slices]
     places.append((architecture.readout.start, None))
     narrow = [layer.channels <= registers // 4 for layer in layers]
@@ -90,42 +87,58 @@ def plan(architecture: Architecture, registers: int) -> Plan:
         and second.fan_in <= MOST_UNROLLED
         and 2 * (first.fan_in + second.channels) <= registers
     )
-    shared = first.shared
-    footprint = architecture.activation_count
-    recomputed = joined and footprint * (1 if shared else 16) > SECOND_CACHE // 2
-    recomputed = joined and TUNE.get("recomputed", recomputed)
+    in_flight = architecture.activation_count * (2 if first.shared else 2 * FEWEST_ROWS)
+    recomputed = joined and in_flight > SECOND_CACHE
+    sizes = [layer.windows * layer.channels for layer in layers]
+    if recomputed:
+        sizes[0] = 0
+    block = _block(architecture, sum(sizes))
+    parts = _parts(layers, block * sum(sizes))
 
     stages, used = [], 0
-    for i, (layer, (weights, biases)) in enumerate(zip(layers, places, strict=True)):
-        size = 0 if i == 0 and recomputed else layer.windows * layer.channels
+    for i, (layer, size, (weights, biases)) in enumerate(zip(layers, sizes, places, strict=True)):
         # A wide layer reads each input many times, and would square it each time.
-        apart = layer.activation in ("square", "relu2") and not narrow[i + 1]
-        outputs = used + size * apart
-        stages.append(
-            Stage(
-                layer=layer,
-                weights=weights,
-                biases=biases,
-                kept=used,
-                outputs=outputs,
-                narrow=narrow[i],
-            )
+        apart = layer.activation in _SQUARING and not narrow[i + 1]
+        stage = Stage(
+            layer=layer,
+            weights=weights,
+            biases=biases,
+            kept=used,
+            outputs=used + size if apart else used,
+            narrow=narrow[i],
+            parts=parts if layer.windows * min(block, FEWEST_ROWS) >= parts * FEWEST_ROWS else 1,
         )
-        used = outputs + size
-
-    block = max(2, _power_of_two(FIRST_CACHE // used)) if shared else 16
-    block = TUNE.get("block", block)
+        stages.append(stage)
+        used = stage.outputs + size
     return Plan(
-        stages=tuple(stages),
-        record=used | 1,
-        block=min(block, LARGEST_BLOCK),
-        joined=joined,
-        recomputed=recomputed,
+        stages=tuple(stages), record=used | 1, block=block, joined=joined, recomputed=recomputed
     )
 
 
-def _power_of_two(limit: int) -> int:
-    return 1 << max(limit, 1).bit_length() - 1
+def _readout(last: Layer) -> Layer:
+    return Layer(
+        in_length=last.length,
+        in_channels=last.channels,
+        channels=1,
+        taps=last.length,
+        shared=False,
+        activation="identity",
+    )
+
+
+def _block(architecture: Architecture, record: int) -> int:
+    """A power of two. Activations want few samples in flight, and unshared weights want many."""
+    if architecture.layers[0].shared:
+        fitting = max(2, min(FIRST_CACHE // record, LARGEST_BLOCK))
+        return 1 << (fitting.bit_length() - 1)
+    heavy = max(SECOND_CACHE, FEWEST_ROWS * (architecture.d + record))
+    return LARGEST_BLOCK if architecture.parameter_count > heavy else FEWEST_ROWS
+
+
+def _parts(layers: tuple[Layer, ...], footprint: int) -> int:
+    """Into how many subtrees to cut the low layers, so that each one's output is read in cache."""
+    choices = [layer.windows for layer in reversed(layers[1:])]
+    return next((count for count in choices if footprint <= count * FIRST_CACHE), choices[-1])
 
 
 def even_tile(total: int, most: int) -> int:

@@ -1,0 +1,94 @@
+"""Compiled code on disk: reused when it is whole and current, and never needed."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nstar_workers.engines.fused import FusedEngine, compiler
+from nstar_workers.engines.fused.cpu import host
+from tests.support.populations import STRIDED, case
+
+GIVEN = case(STRIDED["lcn-filter-5-one-layer"])
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NSTAR_CACHE_DIR", str(tmp_path / "compiled"))
+    return tmp_path / "compiled"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    seen, compile_module = [], compiler.compile_module
+    monkeypatch.setattr(compiler, "compile_module", lambda c: seen.append(c) or compile_module(c))
+    return seen
+
+
+def train_as_a_new_process(cpu=None):
+    compiler.load.cache_clear()
+    return GIVEN.train(FusedEngine(cpu=cpu)).population.params
+
+
+def test_a_second_process_compiles_nothing(folder, compilations):
+    first = train_as_a_new_process()
+    assert len(compilations) == len(list(folder.iterdir())) == 2
+    np.testing.assert_array_equal(train_as_a_new_process(), first)
+    assert len(compilations) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda own, other: b"",
+        lambda own, other: own[: len(own) // 2],
+        lambda own, other: own[:200] + bytes([own[200] ^ 1]) + own[201:],
+        lambda own, other: other,
+    ],
+    ids=["empty", "cut", "flipped-bit", "another-file"],
+)
+def test_a_damaged_file_is_replaced(folder, damage):
+    first = train_as_a_new_process()
+    path, other = folder.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole, other.read_bytes()))
+    np.testing.assert_array_equal(train_as_a_new_process(), first)
+    assert path.read_bytes() == whole
+
+
+def test_a_folder_that_cannot_be_made_costs_only_time(folder):
+    folder.write_text("a file is in the way")
+    assert np.isfinite(train_as_a_new_process()).all()
+
+
+def test_a_failed_write_leaves_nothing_behind(folder):
+    first = train_as_a_new_process()
+    paths = sorted(folder.iterdir())
+    paths[0].unlink()
+    paths[0].mkdir()
+    np.testing.assert_array_equal(train_as_a_new_process(), first)
+    assert sorted(folder.iterdir()) == paths
+
+
+def test_another_processor_or_generator_gets_its_own_code(folder, compilations, monkeypatch):
+    train_as_a_new_process()
+    train_as_a_new_process(replace(host(), name="generic"))
+    assert len(compilations) == 4
+    monkeypatch.setattr(compiler, "_VERSION", "next")
+    train_as_a_new_process()
+    assert len(compilations) == 6
+
+
+def test_threads_can_compile_and_train_at_once(folder):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: train_as_a_new_process(), range(4)))
+    np.testing.assert_array_equal(results, [results[0]] * 4)
+    assert [path.suffix for path in folder.iterdir()] == [".o", ".o"]
+
+
+def test_the_engine_does_not_load_torch():
+    check = "import sys, nstar_workers.engines.fused; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)

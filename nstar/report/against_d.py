@@ -1,5 +1,6 @@
 """Charts of an estimate against d, with intervals, bounds as arrows, and a name on each line."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,17 +8,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.path import Path
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import NDArray
 
-from nstar.report.canvas import COLOURS, FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet
+from nstar.report.canvas import (
+    COLOURS,
+    FAINT,
+    INK,
+    MARKERS,
+    WIDTH,
+    Sheet,
+    log_axis,
+    padded,
+    sheet,
+    text_width,
+)
 from nstar.results import Censoring
 
 LEFT, TOP, BOTTOM = 0.78, 0.14, 0.56
-PLOT_WIDTH, PLOT_HEIGHT = 4.15, 3.2
+PLOT_HEIGHT = 3.3
 LINE = 0.145
 """The height of a line of a name, in inches."""
-CHARACTER = 0.068
 DOTTED: dict[str, Any] = {"lw": 1.1, "linestyle": (0, (0.5, 2.5)), "dash_capstyle": "round"}
+_ARROW = np.array([(0, 0), (0, 0.7), (-0.13, 0.7), (0, 1), (0.13, 0.7), (0, 0.7)])
+ARROWS = {"above": Path(_ARROW), "below": Path(-_ARROW)}
 ROOMY = 7
 """With more series than this, each name gets one line."""
 
@@ -59,17 +74,33 @@ class Series:
         return MARKERS[self.place % len(MARKERS)]
 
 
+@dataclass(frozen=True)
+class _Name:
+    """The lines that name a series, each with its style."""
+
+    lines: Sequence[tuple[str, dict[str, Any]]]
+    width: float
+    height: float
+
+    @classmethod
+    def of(cls, series: Series, *, brief: bool) -> "_Name":
+        lines: list[tuple[str, dict[str, Any]]] = [
+            (f"{series.name}  {series.brief}", {"size": 7.5})
+        ]
+        if not brief:
+            lines = [(series.name, {"size": 9, "weight": "bold"})]
+            lines += [(detail, {"size": 7.8}) for detail in series.details]
+        width = max(text_width(text, **style) for text, style in lines)
+        return cls(lines, width, LINE * len(lines) + (0 if brief else 0.07))
+
+
 def chart(
     series: Sequence[Series], *, quantity: str, notes: Sequence[str], level: float | None = None
 ) -> Sheet:
     """``level`` is a value to mark with a rule."""
-    names = [
-        [one.name, *one.details] if len(series) <= ROOMY else [f"{one.name}  {one.brief}"]
-        for one in series
-    ]
-    height = max(PLOT_HEIGHT, sum(map(_height, names)))
-    longest = max((len(line) for lines in names for line in lines), default=0)
-    width = min(PLOT_WIDTH + 0.6, max(3.0, WIDTH - LEFT - 0.3 - CHARACTER * longest))
+    names = [_Name.of(one, brief=len(series) > ROOMY) for one in series]
+    height = max(PLOT_HEIGHT, sum(name.height for name in names))
+    width = max(2.5, WIDTH - LEFT - 0.3 - max((name.width for name in names), default=0))
     figure = sheet(TOP + height + BOTTOM, notes)
     axes = figure.place(LEFT, TOP, width, height)
     figure.write(LEFT + width / 2, TOP + height + 0.33, "input dimension d", ha="center")
@@ -90,6 +121,7 @@ def chart(
         axes.axhline(level, color=FAINT, linewidth=0.7)
     for one in series:
         _draw(axes, one)
+    _draw_bounds(axes, series)
     _name(figure, axes, series, names)
     return figure
 
@@ -117,19 +149,27 @@ def _draw(axes: Axes, series: Series) -> None:
     bars = [(point.low or point.value, point.high or point.value) for point in known]
     axes.vlines(d, *np.reshape(bars, (-1, 2)).T, color=colour, lw=1.1)
     axes.plot(d, value, series.marker, color=colour, ms=5.2, mec="white", mew=0.5, zorder=3)
-    for point in series.points:
-        if point.censored:
-            axes.plot(*point[:2], series.marker, color=colour, ms=4.6, mfc="white", zorder=4)
-            axes.annotate(
-                "",
-                point[:2],
-                xytext=(0, 16 if point.censored == "above" else -16),
-                textcoords="offset points",
-                arrowprops={"arrowstyle": "<|-", "color": colour, "shrinkA": 0, "lw": 1},
+
+
+def _draw_bounds(axes: Axes, series: Sequence[Series]) -> None:
+    """Arms often stop at the same n, so their arrows stand side by side."""
+    sharing = defaultdict(list)
+    for one in series:
+        for point in one.points:
+            if point.censored:
+                sharing[point.d, point.value, point.censored].append(one)
+    for (d, value, side), group in sharing.items():
+        step = min(6, 24 / len(group))
+        for turn, one in enumerate(group):
+            shift = ScaledTranslation(
+                step * (turn - (len(group) - 1) / 2) / 72, 0, axes.figure.dpi_scale_trans
             )
+            style = {"color": one.colour, "transform": axes.transData + shift, "clip_on": False}
+            axes.plot(d, value, marker=ARROWS[side], ms=30, mew=0.9, **style)
+            axes.plot(d, value, marker=one.marker, ms=4.6, mfc="white", zorder=4, **style)
 
 
-def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[list[str]]) -> None:
+def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[_Name]) -> None:
     """Each name stands at the end of its line if there is room, and otherwise in the margin."""
 
     def inches(points: Sequence[tuple[float, float]]) -> NDArray[np.float64]:
@@ -140,13 +180,13 @@ def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[l
     ink = np.concatenate([_along(path) for path in paths])
     box = axes.get_position()
     margin, height = box.x1 * WIDTH, box.height * figure.get_figheight()
-    heights = [_height(lines) for lines in names]
+    heights = [name.height for name in names]
     wanted = [path[-1, 1] - LINE / 2 for path in paths]
     tops = _spread(wanted, heights, TOP - 0.05, TOP + height + 0.1)
-    for one, lines, path, top, ideal in zip(series, names, paths, tops, wanted, strict=True):
-        left = path[-1, 0] + 0.13
-        under = (left < ink[:, 0]) & (ink[:, 0] < left + CHARACTER * max(map(len, lines)) + 0.1)
-        under &= (top - 0.1 < ink[:, 1]) & (ink[:, 1] < top + _height(lines) + 0.05)
+    for one, name, path, top, ideal in zip(series, names, paths, tops, wanted, strict=True):
+        left = path[-1, 0] + 0.19
+        under = (left < ink[:, 0]) & (ink[:, 0] < left + name.width + 0.1)
+        under &= (top - 0.1 < ink[:, 1]) & (ink[:, 1] < top + name.height + 0.05)
         crowded = (np.hypot(*(np.array([p[-1] for p in paths]) - path[-1]).T) < LINE).sum() > 1
         if under.any() or crowded or abs(top - ideal) > LINE:
             left = margin + 0.2
@@ -154,16 +194,9 @@ def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[l
             key = Line2D([x], [y], marker=one.marker, color=one.colour, ms=4.6)
             key.set_transform(figure.dpi_scale_trans)
             figure.add_artist(key)
-        if len(series) > ROOMY:
-            figure.write(left, top + LINE / 2, lines[0], size=7.5)
-            continue
-        figure.write(left, top + LINE / 2, lines[0], color=one.colour, weight="bold", size=9)
-        for row, line in enumerate(lines[1:], start=1):
-            figure.write(left, top + LINE * (row + 0.55), line, size=7.8)
-
-
-def _height(lines: Sequence[str]) -> float:
-    return LINE * len(lines) + (0.07 if len(lines) > 1 else 0)
+        for row, (text, style) in enumerate(name.lines):
+            colour = one.colour if "weight" in style else INK
+            figure.write(left, top + LINE * (row + 0.5), text, color=colour, **style)
 
 
 def _along(path: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -16,10 +16,12 @@ from functools import cache
 from typing import Any, Literal
 
 import matplotlib.style
-from matplotlib import font_manager
+from matplotlib import font_manager, patheffects
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import NullLocator
 
 from nstar.report.wording import arms_by_prior, one_line, some
@@ -32,8 +34,9 @@ WIDTH = 6.75
 INK, FAINT = "#1a1a1a", "#555555"
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#1a1a1a", "#CC79A7", "#E69F00", "#56B4E9")
 """Okabe and Ito's. Markers differ too, and eleven of them with seven colours give 77 pairs."""
-MARKERS = ("o", "s", "D", "P", "X", "p", "*", "h", "<", ">", "d")
-NOTE_LINE = 0.135
+MARKERS = ("o", "s", "D", "p", "X", "<", ">", "P", "*", "h", "d")
+"""No upright triangles: on an interval's bar they would pass for a bound's arrow."""
+NOTE_SIZE, NOTE_LINE = 6.8, 0.135
 FONT = "DejaVu Sans"
 FALLBACK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Source Han Sans SC", "WenQuanYi Zen Hei"),
@@ -91,6 +94,12 @@ class Sheet(Figure):
         self.savefig(file, format=format, metadata=UNDATED[format])
         return file.getvalue()
 
+    def outline_text(self) -> None:
+        """From now on, draw letters as shapes. A PDF then needs no font, and takes a fifth of the
+        time to write, but its text cannot be selected."""
+        for text in self.findobj(Text):
+            text.set_path_effects([patheffects.Normal()])
+
     def svg(self) -> str:
         """An ``<svg>`` element, ready to stand in a page."""
         document = self.saved("svg").decode()
@@ -112,10 +121,10 @@ class Sheet(Figure):
 
 def sheet(height: float, notes: Iterable[str]) -> Sheet:
     """A sheet with ``height`` inches to draw on, and the notes below that."""
-    lines = [line for note in notes for line in textwrap.wrap(one_line(note, 1000), 128)]
+    lines = [line for note in notes for line in _wrapped(one_line(note, 1000))]
     figure = Sheet(figsize=(WIDTH, height + NOTE_LINE * len(lines) + 0.08))
     for row, line in enumerate(lines):
-        figure.write(0.12, height + NOTE_LINE * (row + 0.5), line, size=6.8, color=FAINT)
+        figure.write(0.12, height + NOTE_LINE * (row + 0.5), line, size=NOTE_SIZE, color=FAINT)
     return figure
 
 
@@ -130,7 +139,13 @@ def arm_name(results: Results, label: str, most: int = 22) -> str:
 
 
 def prior_notes(results: Results) -> list[str]:
-    return [f"† {some(arms)}: {prior}" for prior, arms in arms_by_prior(results).items()]
+    return [f"† {prior} ({some(arms)})" for prior, arms in arms_by_prior(results).items()]
+
+
+def text_width(text: str, *, size: float, weight: str = "normal") -> float:
+    """In inches."""
+    font = font_manager.FontProperties(size=size, weight=weight)
+    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
 
 
 def log_axis(axis: Axis, low: float, high: float, *, most: int = 6, at: Sequence[int] = ()) -> None:
@@ -150,6 +165,14 @@ def padded(values: Iterable[float], share: float = 0.06) -> tuple[float, float]:
     logs = [min(max(math.log10(value), -30), 30) for value in values if value > 0] or [0.0]
     room = max(share * (max(logs) - min(logs)), 0.2 - (max(logs) - min(logs)) / 2)
     return 10 ** (min(logs) - room), 10 ** (max(logs) + room)
+
+
+def _wrapped(note: str) -> list[str]:
+    for characters in range(140, 40, -8):
+        lines = textwrap.wrap(note, characters)
+        if all(text_width(line, size=NOTE_SIZE) < WIDTH - 0.3 for line in lines):
+            break
+    return lines
 
 
 def _round_numbers(low: float, high: float, most: int) -> list[float]:

@@ -13,6 +13,7 @@ from nstar.results import ArmResults, Comparison, Results
 from nstar.spec.sweep import SweepSpec
 from nstar.trials import Trace
 
+MOST_ARMS = 64
 BOUND_NOTE = "Arrows: the value is only a bound."
 
 
@@ -35,7 +36,7 @@ def scaling(results: Results) -> Sheet:
     series = [
         _arm_series(results, label, place)
         for place, (label, arm) in enumerate(results.arms.items())
-        if arm.thresholds
+        if arm.thresholds and place < MOST_ARMS
     ]
     key = ["Bars and brackets: 95% intervals."] if series else []
     if any(one.fit for one in series):
@@ -44,6 +45,8 @@ def scaling(results: Results) -> Sheet:
         key.append("Dotted: the slope in theory.")
     if any(point.censored for one in series for point in one.points):
         key.append(BOUND_NOTE)
+    if len(results.arms) > MOST_ARMS:
+        key.append(f"The first {MOST_ARMS} of {len(results.arms):,} arms.")
     notes = [" ".join(key), *prior_notes(results)]
     if doubts := wording.arms_by_doubt(results):
         each = (f"{doubt} ({wording.some(arms, 4)})" for doubt, arms in doubts.items())

@@ -19,5 +19,8 @@ def files(study: Study) -> dict[str, bytes]:
     if study.spec is not None:
         made["spec.yaml"] = study.spec.to_yaml().encode()
     for name, figure in drawn.items():
-        made |= {f"{name}.pdf": figure.saved("pdf"), f"{name}.png": figure.saved("png")}
+        made[f"{name}.png"] = figure.saved("png")
+        if name != "n_star":  # embedding fonts in all five would double the time of all of this
+            figure.outline_text()
+        made[f"{name}.pdf"] = figure.saved("pdf")
     return made

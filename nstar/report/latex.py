@@ -40,7 +40,7 @@ def exponents_table(results: Results) -> str:
         f"{results.target_error:g}.",
     ]
     for prior, arms in wording.arms_by_prior(results).items():
-        caption.append(r"$^\dagger$" + escaped(f"{wording.some(arms)}: {prior}"))
+        caption.append(r"$^\dagger$" + escaped(f"{prior} ({wording.some(arms)})"))
     if any(t.censored for arm in results.arms.values() for t in arm.thresholds):
         caption.append(r"Bounds counts the $d$ at which $n^*$ is known only as a bound.")
     for doubt, arms in wording.arms_by_doubt(results).items():

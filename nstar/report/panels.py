@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from nstar.report.canvas import FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet
 
 MOST_PANELS, MOST_LINES = 12, 8
-LEFT, GAP, RIGHT = 0.72, 0.16, 0.16
+LEFT, GAP, RIGHT = 0.72, 0.22, 0.2
 TITLE, PANEL, TICKS, KEY_ROW = 0.28, 1.75, 0.22, 0.18
 KEYS_IN_A_ROW = 10
 

@@ -4,7 +4,7 @@
 then those of the columns read with it; where nothing does, a point is a decimal point.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,18 +55,24 @@ def read_numbers(
             continue
         text, mark = texts[column], "."
         if text.in_doubt.any():
-            marks = text.marks or set().union(*(other.marks for other in texts.values()))
-            if len(marks) == 1:
-                (mark,) = marks
-            elif text.marks or column not in whole:
-                table.refuse(
-                    text.in_doubt & (text.has(",") | bool(text.marks)),
-                    column,
-                    "which could be a decimal or thousands; write it without a thousands separator"
-                    " and with a decimal point",
-                )
+            mark, undecided = _decimal_mark(text, texts.values(), whole=column in whole)
+            reason = "which could be a decimal or thousands; write it without thousands separators"
+            table.refuse(undecided, column, f"{reason}, and with a point for decimals")
         results.append(text.numbers(mark))
     return results
+
+
+def _decimal_mark(text: "_Text", beside: Iterable["_Text"], *, whole: bool) -> tuple[str, Flags]:
+    """The mark by which to read the cells that have two readings, and those it cannot settle."""
+    marks = text.marks or set().union(*(other.marks for other in beside))
+    mark = "," if marks == {","} else "."
+    decimals = text.in_doubt & text.has(mark)
+    if len(text.marks) == 2:
+        return mark, text.in_doubt
+    if whole:
+        # Nobody writes the counts 500 and 2 as "500" and "2.000".
+        return mark, decimals & (not text.marks and matches(text.cells, r"\d+").any())
+    return mark, text.in_doubt & ~decimals & (len(marks) != 1)
 
 
 class _Text:

@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nstar.client import Client
     from nstar.errors import NstarError, SpecError
+    from nstar.plugins.registry import model, task
     from nstar.results import Results
     from nstar.spec.sweep import SweepSpec
     from nstar.status import Status
@@ -25,9 +26,21 @@ _HOMES = {
     "Status": "nstar.status",
     "SweepSpec": "nstar.spec.sweep",
     "fit": "nstar.tables.fit",
+    "model": "nstar.plugins.registry",
+    "task": "nstar.plugins.registry",
 }
 
-__all__ = ["Client", "NstarError", "Results", "SpecError", "Status", "SweepSpec", "fit"]
+__all__ = [
+    "Client",
+    "NstarError",
+    "Results",
+    "SpecError",
+    "Status",
+    "SweepSpec",
+    "fit",
+    "model",
+    "task",
+]
 
 
 def __getattr__(name: str) -> Any:

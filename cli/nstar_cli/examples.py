@@ -9,7 +9,7 @@ import typer
 
 import nstar
 from nstar.errors import InputError
-from nstar_cli.options import Plugins
+from nstar_cli.options import Plugins, settings_with
 from nstar_cli.output import writable_folder
 
 
@@ -59,4 +59,8 @@ def examples(
 
 def schema(plugins: Plugins = None) -> None:
     """Print the JSON Schema of a spec, for an editor to complete and check against."""
-    print(json.dumps(nstar.SweepSpec.model_json_schema(), indent=2))
+    from nstar.plugins.loading import load_apart, sources
+    from nstar.spec.offers import spec_schema
+
+    offer = load_apart(sources(settings_with(plugins=plugins).plugins)).offer
+    print(json.dumps(spec_schema(offer), indent=2))

@@ -31,8 +31,10 @@ def settings_with(*, plugins: list[str] | None = None, data_dir: Path | None = N
     from nstar.settings import load_settings
 
     settings = load_settings()
-    names = filter(None, map(str.strip, [*settings.plugins.split(","), *(plugins or ())]))
-    # Child processes have another working directory.
-    sources = [str(Path(name).absolute()) if name.endswith(".py") else name for name in names]
+    sources = ",".join(filter(None, [settings.plugins, *(plugins or ())]))
+    if sources:
+        from nstar.plugins.loading import absolute
+
+        sources = absolute(sources)  # child processes have another working directory
     folder = data_dir.absolute() if data_dir else settings.data_dir
-    return settings.model_copy(update={"plugins": ",".join(sources), "data_dir": folder})
+    return settings.model_copy(update={"plugins": sources, "data_dir": folder})

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,21 +30,20 @@ def run(
     data_dir: DataDir = None,
 ) -> None:
     """Run one sweep to its end. Trials that were run before are not run again."""
-    settings, sweep = admit_here(spec, settings_with(plugins=plugins, data_dir=data_dir))
-    folder = out and writable_folder(out)
-
     from nstar_cli.progress import follow
     from nstar_services.intake import attended
     from nstar_services.store import Store
     from nstar_services.supervisor import live_service, running
     from nstar_services.supervisor.claims import require_disk
 
+    settings = settings_with(plugins=plugins, data_dir=data_dir)
     require_disk(settings)
-    with (
-        Store.open(settings) as store,
-        attended(sweep, store, settings) as sweep_id,
-        running(settings, sweep_id) as session,
-    ):
+    with ExitStack() as held:
+        store = held.enter_context(Store.open(settings))
+        settings, sweep = admit_here(spec, store, settings)
+        folder = out and writable_folder(out)
+        sweep_id = held.enter_context(attended(sweep, store, settings))
+        session = held.enter_context(running(settings, sweep_id))
         service = live_service(settings)
         say(f"Sweep {sweep_id}" + (f", handed to the service at {service}" if service else ""))
         # Matplotlib loads while the workers start, and not after they have finished.
@@ -65,13 +65,17 @@ def run(
     raise typer.Exit(0 if status.state == "succeeded" else 1)
 
 
-def admit_here(path: Path, settings: "Settings") -> tuple["Settings", "Admitted"]:
+def admit_here(path: Path, store: "Store", settings: "Settings") -> tuple["Settings", "Admitted"]:
     """With no data folder set and no service to hand over to, files may lie beside the spec."""
     from nstar.spec.admission import admit
-    from nstar.spec.sweep import SweepSpec
+    from nstar.spec.sweep import read_spec_file
+    from nstar_services.intake import parsed
+    from nstar_services.plugins import publish
     from nstar_services.supervisor import live_service
 
-    spec = SweepSpec.load(path, settings=settings)
+    source = read_spec_file(path, settings)
+    publish(store, settings)
+    spec = parsed(source, store, settings)
     if settings.data_dir or live_service(settings):
         return settings, admit(spec, settings)
     beside = settings.model_copy(update={"data_dir": path.absolute().parent})

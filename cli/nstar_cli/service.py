@@ -28,6 +28,10 @@ def serve(
 
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     require_token(settings, host)
+    if settings.plugins:
+        from nstar.plugins.loading import load_apart, sources
+
+        load_apart(sources(settings.plugins))  # a faulty one is named now, and not only in a log
     supervisor.serve(
         settings,
         api_command=[sys.executable, "-P", "-m", "nstar_api", f"--host={host}", f"--port={port}"],

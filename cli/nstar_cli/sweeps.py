@@ -126,8 +126,9 @@ def plan(spec: SpecPath, as_json: AsJson = False, plugins: Plugins = None, url: 
         from nstar_services import intake
         from nstar_services.store import Store
 
-        settings, sweep = admit_here(spec, settings_with(plugins=plugins))
+        settings = settings_with(plugins=plugins)
         with Store.open(settings) as store:
+            settings, sweep = admit_here(spec, store, settings)
             found = intake.plan(sweep, store, settings)
     show(found, plan_view(found), as_json=as_json)
 

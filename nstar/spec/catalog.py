@@ -12,6 +12,7 @@ from nstar.spec.kernel_tasks import Images, Interaction, Invariant, Local
 from nstar.spec.kernels import Kernel
 from nstar.spec.linear import Linear
 from nstar.spec.networks import Cnn, Fcn, Lcn
+from nstar.spec.plugins import OrPlugin
 from nstar.spec.ridge import RidgeTraining
 from nstar.spec.table import TableTask
 from nstar.spec.tasks import Separation, Sparse
@@ -20,8 +21,8 @@ from nstar.spec.training import GradientTraining
 BuiltInTask = Separation | Sparse | Invariant | Local | Interaction | Images | TableTask
 BuiltInModel = Cnn | Lcn | Fcn | Linear | Kernel | ConvKernel | ImageKernel
 
-AnyTask = Annotated[BuiltInTask, Field(discriminator="kind")]
-AnyModel = Annotated[BuiltInModel, Field(discriminator="kind")]
+AnyTask = Annotated[BuiltInTask, Field(discriminator="kind"), OrPlugin("task")]
+AnyModel = Annotated[BuiltInModel, Field(discriminator="kind"), OrPlugin("model")]
 AnyTraining = GradientTraining | RidgeTraining | Training
 
 

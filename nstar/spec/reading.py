@@ -38,6 +38,8 @@ def read_document(source: bytes | str, settings: Settings) -> Any:
     check_size(len(source), settings)
     text = source.removeprefix("\ufeff") if isinstance(source, str) else _decode(source)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Pasted from a chat or a README. The fence's lines are left blank, to keep line numbers.
+    text = re.sub(r"(?m)^```\w* *$", "", text) if text.lstrip().startswith("```") else text
     if text.lstrip().startswith("{"):
         text = _json_as_yaml(text)
     try:
@@ -45,6 +47,10 @@ def read_document(source: bytes | str, settings: Settings) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         cause = " ".join(filter(None, [error.problem, error.context]))
+        if "nesting depth" in cause:  # the scanner reads ahead, and has a limit of its own
+            cause = _too_deep(settings.max_nesting)
+        elif mark and (habit := _habit(text.split("\n")[: mark.line + 1])):
+            cause = habit
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         raise _refusal("", f"{where}not valid YAML or JSON: {cause}") from None
     except (yaml.YAMLError, UnicodeError):
@@ -59,6 +65,19 @@ def check_size(size: int, settings: Settings) -> None:
 
 def _refusal(path: str, message: str) -> SpecError:
     return SpecError([Problem(path, message)])
+
+
+def _habit(lines: list[str]) -> str | None:
+    """A habit from other formats that would explain a fault on the last of these lines."""
+    if re.match(r" *\t", lines[-1]):
+        return "this line is indented with a tab and others with spaces; use spaces"
+    if any(line.lstrip().startswith(("//", "/*")) for line in lines[-2:]):
+        return "a comment starts with #, and not with // or /*"
+    return None
+
+
+def _too_deep(limit: int) -> str:
+    return f"nested more than {limit} deep (NSTAR_MAX_NESTING)"
 
 
 def _decode(data: bytes) -> str:
@@ -130,8 +149,7 @@ class _Builder:
         self._values += values
         self._deepest = max(self._deepest, depth)
         if depth > self._most_depth:
-            message = f"nested more than {self._most_depth} deep (NSTAR_MAX_NESTING)"
-            raise self._fault(event, "", message)
+            raise self._fault(event, "", _too_deep(self._most_depth))
         if self._values > MOST_VALUES:
             raise self._fault(event, "", f"more than {MOST_VALUES:,} values, with aliases expanded")
 
@@ -148,7 +166,8 @@ class _Builder:
         self._count(event, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
             # `name: 007` is a name, not seven.
-            value = event.value if path == "name" else _scalar(event)
+            value = _scalar(event)
+            value = event.value if path == "name" and value is not None else value
         elif isinstance(event, yaml.SequenceStartEvent):
             items = enumerate(self._until_end())
             value = [self._value(item, f"{path}[{i}]", depth + 1) for i, item in items]

@@ -1,6 +1,7 @@
 """Turns pydantic's errors into problems that name a path and say what is allowed."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -166,7 +167,10 @@ def _message(detail: ErrorDetails) -> str:
         return f"takes at most {context['max_length']:,} entries"
     if kind not in _WANTED:
         return detail["msg"]
-    return f"must be {_WANTED[kind].format(**context)}, not {_shown(detail['input'])}"
+    given = detail["input"]
+    quoted = kind in ("int_type", "float_type") and re.fullmatch(r"[-+.\deE]+", repr(given)[1:-1])
+    remedy = "; remove the quotes" if quoted and isinstance(given, str) else ""
+    return f"must be {_WANTED[kind].format(**context)}, not {_shown(given)}{remedy}"
 
 
 def _shown(value: Any) -> str:

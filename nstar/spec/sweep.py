@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from nstar.errors import InputError, Problem, SpecError
+from nstar.plugins.offer import Offer
 from nstar.spec.base import Device, Task, Training
 from nstar.spec.catalog import AnyModel, AnyTask, AnyTraining
 from nstar.spec.fields import (
@@ -151,8 +152,17 @@ class SweepSpec(Section):
     """Higher runs first."""
 
     @classmethod
-    def parse(cls, source: bytes | str, *, settings: "Settings | None" = None) -> Self:
-        """Read YAML or JSON. Raises :class:`nstar.SpecError`, naming every faulty field."""
+    def parse(
+        cls,
+        source: bytes | str,
+        *,
+        settings: "Settings | None" = None,
+        plugins: Offer | None = None,
+    ) -> Self:
+        """Read YAML or JSON. Raises :class:`nstar.SpecError`, naming every faulty field.
+
+        ``plugins`` are the kinds that a service offers; without it, those of this process count.
+        """
         from nstar.settings import load_settings
         from nstar.spec.reading import read_document
 
@@ -161,7 +171,7 @@ class SweepSpec(Section):
             found = "this one is empty" if data is None else "this is not a mapping"
             raise SpecError([Problem("", f"a spec sets name, task, dims and arms; {found}")])
         data.pop("$schema", None)  # a hint for editors
-        return validated(cls, data, {})
+        return validated(cls, data, {"plugins": plugins})
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, settings: "Settings | None" = None) -> Self:

@@ -12,12 +12,18 @@ from nstar.plans import Plan, make_plan
 from nstar.settings import Settings
 from nstar.spec.admission import Admitted, admit
 from nstar.spec.sweep import SweepSpec
+from nstar_services.plugins import on_offer
 from nstar_services.store import Store
+
+
+def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
+    """The spec, checked against the plug-ins on offer without importing any."""
+    return SweepSpec.parse(source, settings=settings, plugins=on_offer(store))
 
 
 def admitted(source: bytes, store: Store, settings: Settings) -> Admitted:
     """The spec as it would run here. Raises ``InputError`` for one that cannot."""
-    return admit(SweepSpec.parse(source, settings=settings), settings)
+    return admit(parsed(source, store, settings), settings)
 
 
 def plan(spec: Admitted, store: Store, settings: Settings) -> Plan:

@@ -33,10 +33,10 @@ LEARNERS = {
 
 def source(recipe: Recipe, seed: int) -> Source:
     """The data of one seed."""
-    build = resolve_name(TASKS[recipe.task.kind])
+    build = resolve_name(TASKS.get(recipe.task.kind, "nstar_workers.plugins.task:source"))
     return build(recipe.task, d=recipe.d, root_seed=recipe.root_seed, seed=seed)
 
 
 def learner(recipe: Recipe) -> Callable[[Job], list[TrialRecord]]:
     """The function that runs jobs of this recipe."""
-    return resolve_name(LEARNERS[recipe.model.kind])
+    return resolve_name(LEARNERS.get(recipe.model.kind, "nstar_workers.plugins.learner:run"))

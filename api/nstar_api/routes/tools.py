@@ -5,14 +5,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from nstar.results import Results, Statistic
-from nstar.spec.offers import Catalog, catalog
+from nstar.spec.offers import Catalog, catalog, spec_schema
 from nstar.spec.reading import read_document
 from nstar.spec.refusals import validated
-from nstar.spec.sweep import SweepSpec
 from nstar.theory import queries
 from nstar_api.inputs import SpecBody, TableBody, TheSettings, TheStore
 from nstar_api.openapi import document_body
 from nstar_api.refusals import responses
+from nstar_services.plugins import published
 
 _TABLE = "arm,d,n,seed,test_error\n" + "".join(
     f"example,{d},{n},0,{d / n}\n" for d in (4, 8, 16) for n in (20, 80, 320)
@@ -59,10 +59,10 @@ def harmonics(body: SpecBody, settings: TheSettings) -> queries.Harmonics:
 @router.get("/catalog", name="catalog")
 def offers(store: TheStore) -> Catalog:
     """The tasks and models that a spec can name, with their JSON schemas."""
-    return catalog()
+    return catalog(published(store))
 
 
 @router.get("/schema")
-def schema() -> dict[str, Any]:
+def schema(store: TheStore) -> dict[str, Any]:
     """The JSON Schema of a spec, for editors."""
-    return SweepSpec.model_json_schema()
+    return spec_schema(published(store))

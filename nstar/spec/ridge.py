@@ -70,9 +70,9 @@ class KernelModel(Model):
     def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
         assert isinstance(training, RidgeTraining)
         held_out = _held_out(training, test_samples)
-        rows = min(1.42 * n + 8, n + 512)  # n is padded to a whole block
+        rows = min(1.2 * n + 64, n + 512)  # n is padded to a whole block
         # Three triangles (the Gram matrix, a factor, its inverse), and all ridges' leading rows.
-        matrices = 1.5 * rows * (rows + 512) + 1.4 * len(RIDGE_GRID) * min(rows, 512) ** 2
+        matrices = 1.5 * rows * (rows + 512) + 1.4 * len(RIDGE_GRID) * min(rows, 256) ** 2
         inputs = (rows + held_out) * (2 * d + self.numbers_per_input(d))
         numbers = matrices + rows * held_out + inputs + self.numbers_per_tile(d)
         return numbers * (8 if training.dtype == "float64" else 4)

@@ -1,0 +1,1 @@
+"""Kernel ridge regression, for a whole learning curve at once."""

@@ -1,0 +1,82 @@
+"""Kernel ridge regression at many n, with the ridge chosen afresh at each."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nstar.spec.ridge import RIDGE_GRID
+from nstar_workers.kernels.cholesky import Solutions, solve
+
+TIE = 1e-9
+"""Scores this close are equal but for rounding, and the larger ridge wins."""
+
+Score = Callable[[int, Solutions], Tensor]
+"""What to minimise at that n, for each ridge."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """The function that is the sum over training points of ``coefficients`` times the kernel."""
+
+    coefficients: Tensor
+    """``[outputs, n]``."""
+    fitted: Tensor
+    """Its values at the training points, ``[outputs, n]``."""
+    ridge: float
+    failed_ridges: int
+    """Ridges that were tried and could not be factorised."""
+    degrees_of_freedom: float
+
+    @property
+    def rkhs_norm(self) -> float:
+        return math.sqrt(max(float((self.coefficients * self.fitted).sum()), 0))
+
+
+def leave_one_out(n: int, solutions: Solutions) -> Tensor:
+    """The mean squared error at each training point of the fit that leaves it out."""
+    return (solutions.coefficients / solutions.inverse_diagonal[:, None]).square().mean(dim=(1, 2))
+
+
+def best_fits(
+    triangle: Sequence[Tensor], y: Tensor, sizes: Sequence[int], *, scale: float, score: Score
+) -> dict[int, Fit]:
+    """At each n, the ridge of least score on the grid. An n that none could solve is left out."""
+    ridges = [scale * multiple for multiple in RIDGE_GRID]
+    fits = {}
+    for n, solutions in solve(triangle, y, ridges, sizes).items():
+        pairs = zip(score(n, solutions).tolist(), solutions.solved.tolist(), strict=True)
+        scores = {i: s for i, (s, solved) in enumerate(pairs) if solved and math.isfinite(s)}
+        if scores:
+            least = min(scores.values())
+            best = max(i for i, s in scores.items() if s <= least * (1 + TIE))
+            fits[n] = _fit(solutions, best, y[:n], ridges[best], len(ridges) - len(scores))
+    return fits
+
+
+def fixed_fits(
+    triangle: Sequence[Tensor], y: Tensor, sizes: Sequence[int], *, scale: float, ridge: float
+) -> dict[int, Fit]:
+    """Where the ridge cannot be factorised, the next larger that can, in steps of 100 times."""
+    fallbacks = (scale * 10.0**exponent for exponent in range(-12, 1, 2))
+    fits: dict[int, Fit] = {}
+    for failed, tried in enumerate([ridge, *(larger for larger in fallbacks if larger > ridge)]):
+        if not (left := [n for n in sizes if n not in fits]):
+            break
+        for n, solutions in solve(triangle, y, [tried], left).items():
+            if solutions.solved[0]:
+                fits[n] = _fit(solutions, 0, y[:n], tried, failed)
+    return fits
+
+
+def _fit(solutions: Solutions, place: int, y: Tensor, ridge: float, failed: int) -> Fit:
+    coefficients = solutions.coefficients[place].clone()
+    return Fit(
+        coefficients=coefficients,
+        fitted=torch.add(y.T, coefficients, alpha=-ridge),
+        ridge=ridge,
+        failed_ridges=failed,
+        degrees_of_freedom=len(y) - ridge * float(solutions.inverse_diagonal[place].sum()),
+    )

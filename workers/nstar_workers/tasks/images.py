@@ -1,0 +1,70 @@
+"""Labelled images from the data folder."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nstar import data_files
+from nstar.errors import InputError
+from nstar.image_files import read_images
+from nstar.spec.kernel_tasks import Images
+from nstar_workers.streams import Purpose, stream
+from nstar_workers.tasks.source import Floats, Samples, Source
+
+
+def source(task: Images, *, d: int, root_seed: int, seed: int) -> Source:
+    return ImageSource(task, d=d, root_seed=root_seed, seed=seed)
+
+
+class ImageSource:
+    """One shuffle of the images, the same at every d. Held-out images are never trained on."""
+
+    def __init__(self, task: Images, *, d: int, root_seed: int, seed: int) -> None:
+        self._images = read_images(data_files.verified(task.file, task.sha256, allow_folder=True))
+        shape = task.shape_at(d)
+        if task.rows is None or shape is None:
+            raise InputError("the images task must be pinned to its file before it is run")
+        self._shape, self._noise, self._root_seed, self._seed = shape, task.noise, root_seed, seed
+        order = stream(root_seed, Purpose.TRAIN, seed).permutation(task.rows)
+        cuts = np.cumsum([task.held_out_rows(), task.validation_rows])
+        self._test, self._validation, self._train = np.split(order, cuts)
+        if not len(self._test):
+            own = stream(root_seed, Purpose.TEST, seed).permutation(task.own_test_rows)
+            self._test = task.rows + own
+
+    def train(self, n: int) -> Samples:
+        if n > len(self._train):
+            raise InputError(f"n={n} is more than the {len(self._train)} training images")
+        x, y = self._samples(self._train[:n])
+        classes = self._images.classes
+        deviation = 1.0 if classes == 2 else np.sqrt(classes - 1) / classes
+        noise = stream(self._root_seed, Purpose.NOISE, self._seed).standard_normal(y.shape)
+        return Samples(x, y + self._noise * deviation * noise)
+
+    def test(self, count: int) -> Samples:
+        return self._samples(self._test[:count])
+
+    def validation(self, count: int) -> Samples:
+        return self._samples(self._validation[:count])
+
+    def error(self, predicted: Floats, labels: Floats) -> float:
+        if not np.isfinite(predicted).all():
+            return float("inf")
+        if labels.ndim == 1:
+            return float(np.mean((predicted > 0) != (labels > 0)))
+        return float(np.mean(predicted.argmax(axis=1) != labels.argmax(axis=1)))
+
+    def _samples(self, rows: NDArray[np.intp]) -> Samples:
+        pixels, y, classes = self._images.x[rows], self._images.y[rows], self._images.classes
+        x = pixels / 255.0 if pixels.dtype == np.uint8 else pixels.astype(np.float64)
+        if x.shape[1:] != self._shape:
+            means = _area_means(x.shape[1], self._shape[0])
+            x = np.einsum("nhjc,ih->nijc", np.einsum("nhwc,jw->nhjc", x, means), means)
+        labels = 2.0 * y - 1 if classes == 2 else (y[:, None] == np.arange(classes)) - 1 / classes
+        return Samples(x.reshape(len(rows), -1), labels)
+
+
+def _area_means(side: int, smaller: int) -> Floats:
+    """``[smaller, side]``: the share of each pixel in each pixel of the shrunk image."""
+    edges = np.linspace(0, side, smaller + 1)
+    covered = np.clip(edges[:, None] - np.arange(side), 0, 1)
+    return np.diff(covered, axis=0) * smaller / side

@@ -10,7 +10,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 RUN --mount=type=bind,target=/src \
-    pip install --no-cache-dir --constraint /src/constraints.txt "/src[postgres]"
+    pip install --no-cache-dir --constraint /src/constraints.txt /src
 
 # The file in HOME stops Ray from asking cloud metadata servers, also when it is started by hand.
 RUN useradd --create-home --uid 1000 nstar \

@@ -17,6 +17,7 @@ from nstar.settings import Settings, load_settings
 from nstar_services.dispatcher.cluster import Cluster
 from nstar_services.dispatcher.lead import Lead, PatientDatabase
 from nstar_services.dispatcher.loop import Dispatcher
+from nstar_services.plugins import Watcher
 from nstar_services.store import Store
 from nstar_services.store.database import database_url
 
@@ -61,6 +62,8 @@ def dispatch(settings: Settings, only: str | None) -> None:
                 return
     try:
         log.info("Took the lead.")
+        if only is None:
+            Watcher(patient, settings).start()
         dispatcher = Dispatcher(settings, patient, lead, cluster, only=only, on_connect=listen)
         while not (stopping.is_set() or (dispatcher.idle and ended())):
             dispatcher.turn()
@@ -74,7 +77,7 @@ def main() -> NoReturn:
     parser.add_argument("--only", metavar="SWEEP_ID", help="run this sweep alone, then exit")
     only = parser.parse_args().only
     logging.basicConfig(format="%(asctime)s %(levelname)s dispatcher: %(message)s")
-    log.setLevel(logging.INFO)
+    logging.getLogger("nstar_services").setLevel(logging.INFO)
     sys.setswitchinterval(0.001)  # the statistics must not keep the loop from its workers
     try:
         dispatch(load_settings(), only)

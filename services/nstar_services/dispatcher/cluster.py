@@ -32,10 +32,18 @@ _LEAN = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_timeline": "0",
     "RAY_event_stats": "0",
+    "RAY_event_log_reporter_enabled": "0",
+    "RAY_worker_niceness": "5",  # below the API; at Ray's 15, any other program starves them
 }
-# Each is a Python process that an embedded Ray has no use for, and `ray.init` has no option to
-# leave out: the dashboard's head, the autoscaler's monitor, and the relay of workers' logs.
-_UNUSED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
+# An embedded Ray has no use for these, and `ray.init` has no option to leave them out: the
+# dashboard's head, the autoscaler's monitor, the relay of workers' logs, and the modules of the
+# node's agent. A Ray that names them otherwise starts them, and is only heavier.
+_UNUSED = (
+    "ray._private.node.Node.start_api_server",
+    "ray._private.node.Node.start_monitor",
+    "ray._private.node.Node.start_log_monitor",
+    "ray._private.utils.get_dashboard_dependency_error",
+)
 
 
 class WorkerLostError(NstarError):
@@ -94,20 +102,20 @@ class Cluster:
         else:
             self._start(quiet)
         self._ray = ray
-        self._actor = ray.remote(actor_class(lambda: ray.get_runtime_context().get_node_id()))
+        self._actor: Any = ray.remote(actor_class(lambda: ray.get_runtime_context().get_node_id()))
         self._survey()
         self.connected = True
         threading.Thread(target=self._watch, name="survey", daemon=True).start()
 
     def _start(self, options: dict[str, Any]) -> None:
         import ray
-        from ray._private.node import Node as RayNode
 
         os.environ.update(_LEAN | ONE_THREAD)
         self._folder = _session_folder(self._settings.home / "ray")
         with ExitStack() as stack:
-            for name in _UNUSED_PROCESSES:
-                stack.enter_context(patch.object(RayNode, name, create=True))
+            for name in _UNUSED:
+                with suppress(AttributeError, ImportError):
+                    stack.enter_context(patch(name))
             ray.init(
                 "local",
                 num_cpus=self._settings.workers,

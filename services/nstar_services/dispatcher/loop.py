@@ -43,7 +43,7 @@ class Dispatcher:
         self._queue = Queue(store.database, lead.holder)
         self._finisher = Finisher(store, self._queue)
         self._board = Board(self._queue, self._finisher, max_attempts=settings.max_attempts)
-        self._pool = Pool(cluster, settings)
+        self._pool = Pool(cluster, store, settings)
         self._scheduler = Scheduler(self._board, self._pool, settings)
         self._reviewed = self._tried_ray = -math.inf
         self._outage: str | None = None

@@ -15,7 +15,8 @@ from nstar_services.dispatcher.cluster import Actor, Cluster, Ticket, WorkerLost
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.dispatcher.tasks import Failure, Task
 from nstar_services.dispatcher.worker import Reply
-from nstar_services.store import Worker
+from nstar_services.plugins import code_for
+from nstar_services.store import Store, Worker
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +47,9 @@ class Slot:
 
 
 class Pool:
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+    def __init__(self, cluster: Cluster, store: Store, settings: Settings) -> None:
         self.slots: list[Slot] = []
-        self._cluster, self._settings = cluster, settings
+        self._cluster, self._store, self._settings = cluster, store, settings
         self._refused: dict[str, str] = {}
         self._false_starts = 0
         self._start_fault = ""
@@ -86,6 +87,8 @@ class Pool:
     def shortage(self, gpus: float) -> str:
         """Why work that needs such a worker is not running."""
         unit = "GPU" if gpus else "CPU"
+        if not self._cluster.connected:
+            return "Ray is starting"
         if not self.capacity(gpus):
             return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
         if ready := self.ready(gpus):
@@ -125,7 +128,8 @@ class Pool:
     def send(self, slot: Slot, task: Task) -> None:
         if not slot.tasks:
             slot.since = time.monotonic()
-        slot.tasks.append((task, self._cluster.send(slot.actor, pickle.dumps(task.work))))
+        request = pickle.dumps((task.work, code_for(self._store, task.curve.recipe)))
+        slot.tasks.append((task, self._cluster.send(slot.actor, request)))
 
     def collect(self, seconds: float) -> list[Ending] | None:
         """Wait for workers to answer, and return the tasks that ended. None if none answered."""

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from nstar.search import Outcome, asked_cells, expected_cells
 from nstar.spec.base import Device
@@ -40,7 +41,7 @@ class Sweep:
         """Trials to come, by the GPUs that their workers reserve."""
         self._queue = queue
         self._arms = {label: index for index, label in enumerate(self.spec.arms)}
-        self._placement = {"gpus": [], "engines": {}} | stored.placement
+        self._placement: dict[str, Any] = {"gpus": [], "engines": {}} | stored.placement
         self._earlier = stored.members
         self._notices, self._faults = stored.notices, stored.faults
         self._progress = stored.progress

@@ -6,6 +6,7 @@ import platform
 import sys
 import time
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nstar.errors import NstarError
@@ -32,12 +33,14 @@ class Reply:
 def answer(request: bytes) -> bytes:
     """Prepare a recipe or run a job. Whatever a model raises is a reply, not the worker's end."""
     try:
-        work = pickle.loads(request)
-        return pickle.dumps(_run(work) if isinstance(work, Job) else _prepare(work))
+        work, code = pickle.loads(request)
+        return pickle.dumps(_run(work, code) if isinstance(work, Job) else _prepare(work, code))
     except BaseException as error:
         named = isinstance(error, NstarError)
         message = str(error) if named else f"{type(error).__name__}: {error}"
-        trace = traceback.format_exc()[-_LONGEST_TRACEBACK:]
+        # A plug-in's error brings the lines of its author's code, which say more than ours.
+        message, heading, frames = message.partition("\nTraceback (most recent call last):")
+        trace = ((heading + frames).strip() or traceback.format_exc())[-_LONGEST_TRACEBACK:]
         return pickle.dumps(
             Reply(error=_printable(message[:_LONGEST_MESSAGE]), traceback=_printable(trace))
         )
@@ -47,18 +50,18 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _prepare(recipe: Recipe) -> Reply:
+def _prepare(recipe: Recipe, code: Sequence[str]) -> Reply:
     if recipe.device == "cuda":
         import torch
 
         if not torch.cuda.is_available():
             return Reply()
-    return Reply(recipe=prepare(recipe))
+    return Reply(recipe=prepare(recipe, code))
 
 
-def _run(job: Job) -> Reply:
+def _run(job: Job, code: Sequence[str]) -> Reply:
     start = time.perf_counter()
-    records = run_job(job)
+    records = run_job(job, code)
     seconds = time.perf_counter() - start
     # The database would refuse these, and that must cost the job, not the dispatcher.
     if tuple((record.n, record.seed) for record in records) != job.trials:

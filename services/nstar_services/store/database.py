@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,6 +19,12 @@ from nstar.settings import Settings
 P = ParamSpec("P")
 R = TypeVar("R")
 
+Upsert = sqlite.Insert | postgresql.Insert
+
+_INSERTS: dict[str, Callable[[Table], Upsert]] = {
+    "sqlite": sqlite.insert,
+    "postgresql": postgresql.insert,
+}
 _PAUSES = (0.0, 0.05, 0.2, 0.5)
 _CONFLICTS = ("40001", "40P01")  # PostgreSQL undid a transaction to let another through
 
@@ -160,9 +166,33 @@ def _tcp_limits(url: URL) -> dict[str, int]:
     return {name: value for name, value in limits.items() if name not in url.query}
 
 
-def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+def upsert(connection: Connection, table: Table) -> Upsert:
     """An INSERT that takes an ON CONFLICT clause."""
-    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    return _INSERTS[connection.dialect.name](table)
+
+
+def put(
+    connection: Connection,
+    table: Table,
+    rows: Sequence[Mapping[str, Any]],
+    *,
+    replacing: str | None = None,
+    only_null: bool = False,
+) -> None:
+    """Insert rows. One that is there already stays as it is, but for the column ``replacing``."""
+    connection.execute(_put(connection.dialect.name, table, replacing, only_null), rows)
+
+
+@cache  # building the statement costs more than running it
+def _put(dialect: str, table: Table, replacing: str | None, only_null: bool) -> Upsert:
+    add = _INSERTS[dialect](table)
+    if replacing is None:
+        return add.on_conflict_do_nothing()
+    return add.on_conflict_do_update(
+        index_elements=table.primary_key.columns,
+        set_={replacing: add.excluded[replacing]},
+        where=table.c[replacing].is_(None) if only_null else None,
+    )
 
 
 class Transactional:

@@ -14,7 +14,7 @@ from nstar.errors import NstarError
 from nstar.spec.sweep import SweepSpec
 from nstar.status import ENDED, Fault, SweepState, TrialCounts
 from nstar.trials import Job, TrialRecord
-from nstar_services.store.database import Database, Now, Transactional, reads, upsert, writes
+from nstar_services.store.database import Database, Now, Transactional, put, reads, writes
 from nstar_services.store.findings import versions_of
 from nstar_services.store.presence import take_lock
 from nstar_services.store.records import ITS_TRIAL, trial_row
@@ -141,7 +141,7 @@ def _apply(connection: Connection, change: Update) -> None:
             {**place._asdict(), "sweep": number, "seed": seed, "recipe": key, "cached": cached}
             for place, seed, key, cached in change.members[start : start + _MOST_PARAMETERS]
         ]
-        connection.execute(upsert(connection, members).on_conflict_do_nothing(), rows)
+        put(connection, members, rows)
     if change.placement is not None:
         record = update(documents).where(documents.c.sweep == number)
         connection.execute(record.values(placement=change.placement))
@@ -243,7 +243,7 @@ class Queue(Transactional):
         """The finished trials of a recipe among the first ``seeds``, by n and seed."""
         query = select(trials.c.n, trials.c.seed, trials.c.test_error, trials.c.train_error)
         query = query.where(trials.c.recipe == key, trials.c.n.in_(sizes), trials.c.seed < seeds)
-        return {(n, seed): Errors(*errors) for n, seed, *errors in connection.execute(query)}
+        return {(n, s): Errors(test, train) for n, s, test, train in connection.execute(query)}
 
     @reads
     def strikes(self, connection: Connection) -> dict[str, dict[tuple[int, int], float]]:
@@ -257,17 +257,11 @@ class Queue(Transactional):
     def claim(self, connection: Connection, token: str, job: Job) -> bool:
         """Lease all the job's trials under a new token, or none if another job holds any."""
         self._fence(connection)
-        take = upsert(connection, leases)
-        take = take.on_conflict_do_update(
-            index_elements=["recipe", "n", "seed"],
-            set_={"job": take.excluded.job},
-            where=leases.c.job.is_(None),
-        )
         rows = [
             {"recipe": job.recipe.key, "n": n, "seed": seed, "job": token}
             for n, seed in sorted(job.trials)  # one order for all, so that none deadlock
         ]
-        connection.execute(take, rows)
+        put(connection, leases, rows, replacing="job", only_null=True)
         if connection.scalar(_HELD, {"token": token}) == len(rows):
             return True
         connection.rollback()
@@ -289,16 +283,10 @@ class Queue(Transactional):
         if not connection.execute(_END_LEASE, {"token": token}).rowcount:
             return False
         recipe = job.recipe
-        note = upsert(connection, recipes)
-        connection.execute(
-            note.on_conflict_do_update(
-                index_elements=["key"], set_={"versions": note.excluded.versions}
-            ),
-            {"key": recipe.key, "device": recipe.device, "engine": recipe.engine}
-            | {"versions": versions},
-        )
+        ran_on = {"device": recipe.device, "engine": recipe.engine, "versions": versions}
+        put(connection, recipes, [{"key": recipe.key, **ran_on}], replacing="versions")
         rows = [trial_row(recipe.key, record) for record in records]
-        connection.execute(upsert(connection, trials).on_conflict_do_nothing(), rows)
+        put(connection, trials, rows)
         for change in updates:
             _apply(connection, change)
         return True

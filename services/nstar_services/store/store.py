@@ -5,7 +5,7 @@ from typing import Self
 from sqlalchemy import Connection, select, update
 
 from nstar.settings import Settings
-from nstar_services.store.database import Database, database_url, reads, upsert, writes
+from nstar_services.store.database import Database, database_url, put, reads, writes
 from nstar_services.store.findings import Findings
 from nstar_services.store.migrations import migrate
 from nstar_services.store.presence import Presence
@@ -59,10 +59,7 @@ class Store(Sweeps, Findings, Presence, Upkeep):
     @writes
     def publish(self, connection: Connection, name: str, content: str) -> None:
         """Leave a document, such as the plug-ins' schemas, for the other processes."""
-        add = upsert(connection, publications).values(name=name, content=content)
-        connection.execute(
-            add.on_conflict_do_update(index_elements=["name"], set_={"content": content})
-        )
+        put(connection, publications, [{"name": name, "content": content}], replacing="content")
 
     @reads
     def published(self, connection: Connection, name: str) -> str | None:

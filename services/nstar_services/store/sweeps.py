@@ -56,7 +56,9 @@ def statuses(connection: Connection, rows: Sequence[Row[Any]]) -> list[Status]:
 
 def _status(row: Row[Any], outage: str | None) -> Status:
     exported = row.revision == row.exported_revision
-    reason = outage or row.waiting_for or (_UNSEEN if row.state == "queued" else None)
+    reason = (
+        outage or row.waiting_for or (_UNSEEN if row.state == "queued" and not row.done else None)
+    )
     return Status(
         id=row.id,
         name=row.name,

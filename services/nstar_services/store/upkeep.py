@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from sqlalchemy import Connection, delete, exists, func, insert, select, text
@@ -10,7 +10,7 @@ from sqlalchemy.exc import IntegrityError
 
 from nstar.errors import ConflictError, InputError, UnavailableError
 from nstar_services.store import schema
-from nstar_services.store.database import Database, Transactional, sqlite_url, upsert
+from nstar_services.store.database import Database, Transactional, put, sqlite_url, writes
 from nstar_services.store.migrations import migrate, stored_revision
 from nstar_services.store.records import ITS_TRIAL
 
@@ -24,16 +24,15 @@ _KEPT = (
     schema.members,
     schema.publications,
 )
+_UNUSED = ~exists().where(ITS_TRIAL)
 _CHUNK = 5000
 
 
 def _copy(source: Connection, target: Connection) -> None:
     for table in _KEPT:
-        # Whatever a running service has published is newer than the backup.
-        add = upsert(target, table).on_conflict_do_nothing()
         rows = source.execute(select(table).execution_options(yield_per=_CHUNK))
         for chunk in rows.mappings().partitions():
-            target.execute(add, [dict(row) for row in chunk])
+            put(target, table, [dict(row) for row in chunk])
 
 
 def _count(connection: Connection) -> int:
@@ -43,18 +42,18 @@ def _count(connection: Connection) -> int:
 class Upkeep(Transactional):
     def prune(self) -> int:
         """Delete the cached trials that no sweep uses, and say how many there were."""
-        trials = schema.trials
-        unused = ~exists().where(ITS_TRIAL)
-        stale = select(trials.c.recipe).where(unused).distinct()
+        stale = select(schema.trials.c.recipe).where(_UNUSED).distinct()
         pruned = 0
         # A recipe at a time, so that a running service is never locked out for long.
         for recipe in self.database.run(lambda c: c.scalars(stale).all(), write=False):
-            drop = delete(trials).where(trials.c.recipe == recipe, unused)
-            try:
-                pruned += self.database.run(lambda c, d=drop: c.execute(d).rowcount, write=True)
-            except IntegrityError:
-                continue  # a sweep has just taken these trials up
+            with suppress(IntegrityError):  # a sweep has just taken these trials up
+                pruned += self._prune(recipe)
         return pruned
+
+    @writes
+    def _prune(self, connection: Connection, recipe: str) -> int:
+        drop = delete(schema.trials).where(schema.trials.c.recipe == recipe, _UNUSED)
+        return connection.execute(drop).rowcount
 
     def backup(self, path: Path) -> int:
         """Write a snapshot to a new SQLite file, and count its sweeps. The service may be busy."""

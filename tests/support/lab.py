@@ -1,0 +1,110 @@
+"""A store with real dispatcher processes beside it, and sweeps of the probe model to feed them."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from nstar import SweepSpec
+from nstar.settings import Settings
+from nstar_services import plugins
+from nstar_services.store import Store
+from tests.support.service import Command, environment, until
+
+PROBE = str(Path(__file__).with_name("probe.py"))
+
+
+class Lab:
+    """Keyword arguments are environment variables for its dispatchers."""
+
+    def __init__(self, folder, **variables):
+        self.folder = folder
+        self.env = environment(folder / "home", **variables)
+        self.settings = Settings(
+            home=folder / "home", database_url=variables.get("NSTAR_DATABASE_URL")
+        )
+        self._stack = ExitStack()
+        self.store = self._stack.enter_context(Store.open(self.settings))
+        self._offer = None
+
+    def dispatcher(self, *arguments, **variables):
+        command = [sys.executable, "-m", "nstar_services.dispatcher", *arguments]
+        started = Command(command, env=self.env | variables, folder=self.folder)
+        return self._stack.enter_context(started)
+
+    def submit(self, spec):
+        if "probe" in json.dumps(spec) and self._offer is None:
+            plugins.publish(self.store, self.settings.model_copy(update={"plugins": PROBE}))
+            self._offer = plugins.published(self.store)
+        return self.store.submit(SweepSpec.parse(json.dumps(spec), plugins=self._offer)).id
+
+    def until(self, sweep_id, condition):
+        """The first status that meets the condition."""
+
+        def met():
+            status = self.store.status(sweep_id)
+            assert condition(status) or not status.ended, status
+            return condition(status) and status
+
+        try:
+            return until(met)
+        except TimeoutError as error:
+            raise AssertionError(self.store.status(sweep_id)) from error
+
+    def wait(self, sweep_id):
+        return self.until(sweep_id, lambda status: status.ended)
+
+    def run(self, spec):
+        return self.wait(self.submit(spec))
+
+    def events(self, sweep_id):
+        return [event.kind for event in self.store.events(sweep_id)]
+
+    def workers(self):
+        return self.store.figures().workers
+
+    def measurements(self, sweep_id):
+        """The table without its timings."""
+        return self.store.table(sweep_id).drop(columns="seconds")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._stack.__exit__(*error)
+
+
+class Probe:
+    """The test's side of the probe model. Sweeps in different folders share no trial."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def spec(self, tag="", *, seconds=0.0, **changes):
+        """Twelve trials, unless changed."""
+        model = {"kind": "probe", "folder": str(self.folder), "tag": tag, "seconds": seconds}
+        return {
+            "name": f"probe {tag}",
+            "task": {"kind": "separation", "noise": 0.1},
+            "dims": [8, 16],
+            "samples": [100, 200],
+            "seeds": 3,
+            "test_samples": 64,
+            "arms": {"probe": {"model": model}},
+            **changes,
+        }
+
+    def tell(self, order):
+        """``hang``, ``raise`` or ``die``; with ``-d16``, ``-n100`` or ``-TAG``, only there."""
+        (self.folder / order).touch()
+
+    def withdraw(self, order):
+        (self.folder / order).unlink()
+
+    def fits(self, **matching):
+        log = self.folder / "fits"
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        return [fit for fit in map(json.loads, lines) if matching.items() <= fit.items()]
+
+    def first_fit(self, **matching):
+        return until(lambda: self.fits(**matching), what="a fit")[0]

@@ -1,0 +1,61 @@
+"""A plug-in model that records each fit, and misbehaves when files in its folder tell it to."""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+import nstar
+
+LEAST_N = 100
+"""A smaller training set is a worker's rehearsal, and not a trial."""
+
+
+@nstar.model("probe")
+class Probe:
+    def __init__(self, folder: str, tag: str = "", seconds: float = 0.0):
+        self.folder, self.tag, self.seconds = Path(folder), tag, seconds
+
+    def fit(self, x, y):
+        n, d = x.shape
+        if n >= LEAST_N:
+            self._record(n, d, hashlib.sha256(x.tobytes()).hexdigest()[:12])
+            self._obey(n, d)
+        self.weights = np.linalg.lstsq(x, y, rcond=None)[0]
+        return self
+
+    def predict(self, x):
+        return x @ self.weights
+
+    def _record(self, n, d, data):
+        fit = {
+            "tag": self.tag,
+            "trial": f"{self.tag}/{d}/{n}/{data}",
+            "d": d,
+            "n": n,
+            "pid": os.getpid(),
+            "node": os.environ.get("PROBE_NODE"),
+            "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "threads": max(pool["num_threads"] for pool in threadpool_info()),
+            "omp": os.environ.get("OMP_NUM_THREADS"),
+        }
+        with (self.folder / "fits").open("a") as log:
+            log.write(json.dumps(fit) + "\n")
+
+    def _obey(self, n, d):
+        def told(order):
+            names = (order, f"{order}-d{d}", f"{order}-n{n}", f"{order}-{self.tag}")
+            return any((self.folder / name).exists() for name in names)
+
+        time.sleep(self.seconds)
+        while told("hang"):
+            time.sleep(0.02)
+        if told("raise"):
+            raise ValueError("told to raise")
+        if told("die"):
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -41,4 +41,4 @@ class Linear(Model):
         if self.method != "lasso":
             return 3e-4 + drawing + 4e-10 * n * d * min(n, d)
         fits = 1 if self.penalty is not None else FOLDS * LASSO_PENALTIES
-        return 1e-3 + drawing + fits * (5e-5 + 5e-9 * n * d)
+        return 1e-3 + drawing + fits * (2e-4 + 5e-9 * n * d)

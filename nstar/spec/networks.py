@@ -15,6 +15,7 @@ from nstar.spec.training import GradientTraining
 
 MOST_LAYERS = 256
 LANES = 16
+BATCHED_SLOWDOWN = 30
 POOLING_PRIOR = (
     "init: pooling is a prior: the middle layers start as sums over positions, "
     "which is the structure of the separation target."
@@ -123,13 +124,20 @@ class Network(Model):
         net = self.architecture(d)
         data = d * (n * (LANES + 2) + 2 * test_samples) + training.steps * training.batch_size
         per_net = 4 * net.parameter_count + 2 * min(n, training.batch_size) * net.activation_count
-        return 4.0 * (data + LANES * per_net + 4 * training.candidates * net.parameter_count)
+        per_candidate = 8 * net.parameter_count + 6 * n
+        return 4.0 * (data + LANES * per_net + training.candidates * per_candidate)
 
     def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
         assert isinstance(training, GradientTraining)
-        samples = training.steps * min(n, training.batch_size) * training.mean_candidates()
-        rate = 4e10 if self.engine(training, "cpu") == "fused" else 2e9
-        return (3 * samples + test_samples) * self.architecture(d).multiply_adds / rate
+        net = self.architecture(d)
+        # Fitted to the fused engine with AVX-512, over 20 shapes.
+        sample = 2.6e-11 * net.multiply_adds + 5e-11 * net.activation_count
+        step = min(n, training.batch_size) * sample + 2.2e-10 * net.parameter_count
+        if self.engine(training, "cpu") != "fused":
+            step *= BATCHED_SLOWDOWN
+        predictions = (test_samples + training.candidates * n) * 1e-11 * net.multiply_adds
+        data = (n + test_samples) * d * 4e-9
+        return 1e-3 + data + predictions + training.steps * training.mean_candidates() * step
 
     def seeds_per_pack(self, training: Training) -> int:
         assert isinstance(training, GradientTraining)

@@ -18,7 +18,9 @@ from nstar_workers.tasks.source import Floats
 RIDGE_PENALTIES = np.logspace(4, -8, 49)
 """Relative to the inputs' mean square. Descending, so that a tie goes to the simpler fit."""
 LASSO_RANGE = 1e-3
-LASSO_SWEEPS = 10_000
+FINAL_SOLVE = {"tol": 1e-4, "max_iter": 10_000}
+FOLD_SOLVE = {"tol": 1e-4, "max_iter": 300}
+"""Folds only rank the penalties, and it is the smallest, seldom chosen, that converge slowly."""
 
 
 class Fit(NamedTuple):
@@ -121,7 +123,8 @@ def _lasso(model: Linear, x: Floats, y: Floats, floor: float) -> _Solution:
     largest = float(np.abs(x.T @ y).max()) / len(x) or 1.0
     penalties = largest * np.geomspace(1, LASSO_RANGE, LASSO_PENALTIES)
     penalty = model.penalty or float(penalties[np.argmin(_fold_errors(model, x, y, penalties))])
-    path, converged = _lasso_path(x, y, np.append(penalties[penalties > penalty], penalty))
+    descending = np.append(penalties[penalties > penalty], penalty)
+    path, converged = _lasso_path(x, y, descending, FINAL_SOLVE)
     nonzero = float(np.count_nonzero(path[-1]))
     return path[-1], {"penalty": penalty, "nonzero": nonzero, "converged": float(converged)}
 
@@ -133,23 +136,24 @@ def _fold_errors(model: Linear, x: Floats, y: Floats, penalties: Floats) -> Floa
     for fold in np.unique(folds) if len(x) > 1 else ():
         held = folds == fold
         x_mean, y_mean = _centres(model, x[~held], y[~held])
-        path, _ = _lasso_path(x[~held] - x_mean, y[~held] - y_mean, penalties)
+        path, _ = _lasso_path(x[~held] - x_mean, y[~held] - y_mean, penalties, FOLD_SOLVE)
         errors += np.square((x[held] - x_mean) @ path + y_mean - y[held]).sum(axis=(1, 2))
     return errors
 
 
-def _lasso_path(x: Floats, y: Floats, penalties: Floats) -> tuple[Floats, bool]:
+def _lasso_path(
+    x: Floats, y: Floats, penalties: Floats, solve: dict[str, float]
+) -> tuple[Floats, bool]:
     """Weights ``[penalties, d, outputs]``, and whether the last solve met its tolerance."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import lasso_path
 
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         solved = [
-            lasso_path(x, column, alphas=penalties, max_iter=LASSO_SWEEPS, return_n_iter=True)
-            for column in y.T
+            lasso_path(x, column, alphas=penalties, return_n_iter=True, **solve) for column in y.T
         ]
     path = np.stack([weights.T for _, weights, _, _ in solved], axis=-1)
-    return path, all(sweeps[-1] < LASSO_SWEEPS for *_, sweeps in solved)
+    return path, all(sweeps[-1] < solve["max_iter"] for *_, sweeps in solved)
 
 
 _METHODS: dict[str, Callable[[Linear, Floats, Floats, float], _Solution]] = {

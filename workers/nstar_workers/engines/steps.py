@@ -23,9 +23,13 @@ def batch_order(root_seed: int, n: int, batch_size: int, steps: int) -> NDArray[
     """
     if n <= batch_size:
         return np.broadcast_to(np.arange(n, dtype=np.int32), (steps, n))
-    epochs = np.tile(np.arange(n), (-(-steps * batch_size // n), 1))
-    stream(root_seed, Purpose.ORDER, n).permuted(epochs, axis=1, out=epochs)
-    order = epochs.ravel()[: steps * batch_size].reshape(steps, batch_size).astype(np.int32)
+    rng, epochs = stream(root_seed, Purpose.ORDER, n), -(-steps * batch_size // n)
+    shuffled = np.empty((epochs, n), dtype=np.int32)
+    # NumPy shuffles 64-bit items fastest. A few epochs at a time keeps that copy small.
+    for part in np.array_split(shuffled, min(epochs, 1 + shuffled.size // 2**16)):
+        wide = np.tile(np.arange(n), (len(part), 1))
+        part[:] = rng.permuted(wide, axis=1, out=wide)
+    order = shuffled.ravel()[: steps * batch_size].reshape(steps, batch_size)
     order.flags.writeable = False
     return order
 

@@ -73,6 +73,7 @@ class FusedEngine:
                 pack = Pack(course, gradient, trained, seating, data)
                 reached, nets = _run(pack, progress, spans, first, training.stop_loss)
                 waiting[reached].append(nets)
+                del pack  # before the next one copies its data
         return progress
 
     def predict(

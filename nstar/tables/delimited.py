@@ -4,11 +4,15 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from nstar.errors import InputError
-from nstar.tables.grid import Row, tabulate
+from nstar.tables.grid import Row, split_header, tabulate, undecorated
 from nstar.tables.limits import Limit
 from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score
 
@@ -33,8 +37,36 @@ def read_delimited(data: bytes, recognises: Recogniser, limit: Limit) -> Table:
     # Titles and column names hold spaces too, so spaces separate only where nothing else does.
     if scores[separator][1] == 1 or scores[" "][0] > scores[separator][0] + 1:
         separator = " "
-    limit.check_shape(max(data.count(b"\n"), data.count(b"\r")), scores[separator][1])
-    return tabulate(_rows(data, separator), recognises, limit)
+    names, body = split_header(_rows(data, separator), recognises)
+    lines = data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n") + 1
+    limit.check_shape(lines, len(names))
+    first = list(islice(body, 1))
+    table = _regular(data, separator, names, range(first[0][0], lines + 1)) if first else None
+    return undecorated(table or tabulate(names, chain(first, body), limit))
+
+
+def _regular(data: bytes, separator: str, names: Sequence[str], lines: range) -> Table | None:
+    """Arrow's parser, several times as fast, for files with one whole row on each of the lines.
+
+    It would not see a quote that follows a space, nor mind one that the last line leaves open.
+    """
+    if separator == " " or b' "' in data:
+        return None
+    keys = [str(place) for place in range(len(names))]
+    try:
+        read = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(use_threads=False, skip_rows=lines[0] - 1, column_names=keys),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
+        )
+        list(_rows(data[-HEAD_BYTES:].splitlines()[-1], separator))
+    except (pa.ArrowInvalid, InputError):
+        return None
+    if len(read) != len(lines) - data.endswith((b"\n", b"\r")):
+        return None
+    columns = [column.combine_chunks() for column in read.columns]
+    return Table(names, columns, lines[0] + np.arange(len(read)))
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -86,8 +118,8 @@ def _best_header(head: bytes, separator: str, recognises: Recogniser) -> tuple[i
 
 def _rows(data: bytes, separator: str) -> Iterator[Row]:
     """Each record with the line on which it starts."""
-    whole = io.BytesIO(data + b"\n" + END.encode())
-    lines: Iterator[str] = io.TextIOWrapper(whole, encoding="utf-8", errors="replace", newline="")
+    text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", errors="replace", newline="")
+    lines: Iterator[str] = chain(text, [END])
     if separator == " ":
         lines = (line.strip().removeprefix("#").lstrip() + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)

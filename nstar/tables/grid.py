@@ -20,14 +20,16 @@ SUMMARY = re.compile(r"(grand )?totals?|sum|summe|gesamt|average|mean|median|cou
 NUMERAL = re.compile(r"[-+−]?[\d.,\s]*\d([eE][-+]?\d+)?")
 
 
-def tabulate(rows: Iterator[Row], recognises: Recogniser, limit: Limit) -> Table:
-    """The table under the best header among the first rows."""
+def split_header(rows: Iterator[Row], recognises: Recogniser) -> tuple[list[str], Iterator[Row]]:
+    """The names in the best header among the first rows, and the rows below it."""
     head = list(islice(rows, HEADER_ROWS))
     at = max(range(len(head)), key=lambda i: header_score(head[i][1], recognises), default=None)
     if at is None or not "".join(head[at][1]).strip():
         raise InputError("the table is empty")
-    names = [cell.strip() for cell in head[at][1]]
-    body = chain(head[at + 1 :], rows)
+    return [cell.strip() for cell in head[at][1]], chain(head[at + 1 :], rows)
+
+
+def tabulate(names: Sequence[str], body: Iterator[Row], limit: Limit) -> Table:
     chunks: list[list[pa.Array]] = [[pa.array([], pa.large_string())] for _ in names]
     numbers: list[int] = []
     while batch := list(islice(body, max(64, CELLS_AT_ONCE // len(names)))):
@@ -37,7 +39,12 @@ def tabulate(rows: Iterator[Row], recognises: Recogniser, limit: Limit) -> Table
         for chunk, column in zip(chunks, zip(*cells, strict=True), strict=True):
             chunk.append(pa.array(column, pa.large_string()))
     columns = [pa.concat_arrays(chunks.pop(0)) for _ in names]
-    return _without_margins(_without_fillers(Table(names, columns, np.array(numbers, np.int64))))
+    return Table(names, columns, np.array(numbers, np.int64))
+
+
+def undecorated(table: Table) -> Table:
+    """Only the rows that hold data."""
+    return _without_margins(_without_fillers(table))
 
 
 def _fitted(row: Row, names: Sequence[str]) -> Sequence[str]:

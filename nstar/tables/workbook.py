@@ -11,7 +11,7 @@ from typing import Any
 import openpyxl
 
 from nstar.errors import InputError, NstarError
-from nstar.tables.grid import Row, tabulate
+from nstar.tables.grid import Row, split_header, tabulate, undecorated
 from nstar.tables.limits import Limit
 from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score
 
@@ -29,7 +29,7 @@ def read_workbook(data: bytes, recognises: Recogniser, limit: Limit) -> Table:
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             with closing(book):
                 sheet = max(book.worksheets, key=lambda sheet: _rank(sheet, recognises, limit))
-                return tabulate(_rows(sheet, limit), recognises, limit)
+                return undecorated(tabulate(*split_header(_rows(sheet, limit), recognises), limit))
     except NstarError:
         raise
     except Exception as error:  # a damaged workbook fails in openpyxl in many different ways

@@ -12,7 +12,11 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from nstar.errors import InputError
+from nstar.tables.reading import read_table
 from nstar.tables.trials import read_trials
 from tests.support.studies import made_up_trials
 
@@ -216,3 +220,17 @@ def test_infinite_errors_are_diverged_and_missing_ones_are_lost():
 
 def test_an_arm_called_mean_is_not_taken_for_totals():
     assert len(read_trials(CSV.replace("dense net", "mean").encode())) == len(TRIALS)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(["a,1\n", '"b,""c",2\r\n', "d,3\r", "\n", ",", '"', " ", "é"])))
+def test_the_fast_parser_agrees_with_the_forgiving_one(pieces):
+    def outcome(ending):
+        data = ("title\r\n\nx,y\n" + "".join(pieces) + ending).encode()
+        try:
+            table = read_table(data, recognises={"x", "y"}.__contains__, max_bytes=10**6)
+        except InputError as error:
+            return str(error)
+        return table.rows.tolist(), [[c.strip() for c in cs.to_pylist()] for cs in table.columns]
+
+    assert outcome("") == outcome("\n,,,")  # a ragged row rules out the fast one

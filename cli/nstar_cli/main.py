@@ -7,7 +7,7 @@ import typer
 
 from nstar import __version__
 from nstar.errors import ConflictError, InputError, NotFoundError, NstarError
-from nstar_cli import examples, fit, run, service, sweeps, theory_networks, upkeep
+from nstar_cli import examples, fit, run, service, sweeps, theory_kernels, theory_networks, upkeep
 
 app = typer.Typer(
     help="How many samples n does a model need as the input dimension d grows?",
@@ -31,6 +31,7 @@ app.command(
 
 theory = typer.Typer(help="Exact results and bounds of the two sources.", no_args_is_help=True)
 theory.add_typer(theory_networks.app)
+theory.add_typer(theory_kernels.app)
 app.add_typer(theory, name="theory", rich_help_panel="On this machine")
 
 

@@ -167,7 +167,7 @@ class _Descent:
             square = (self.second_moment[i] * beta2).plus(gradient * (1 - beta2), gradient)
             self.second_moment[i] = square
             spread = self.code.constant(ADAM_EPSILON).plus(square.sqrt(), correction)
-            self.params[i] = value.plus(mean.over(spread), rate)
+            self.params[i] = value.plus(mean / spread, rate)
 
     def _sgd(self, rate: Vector) -> None:
         momentum = self.settings[3]

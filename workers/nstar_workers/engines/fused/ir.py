@@ -55,16 +55,6 @@ class Vector:
         """``self + a * b``, rounded once where the processor can."""
         return self.code.intrinsic("fmuladd", a, self.code.constant(b), self)
 
-    def over(self, positive: Vector) -> Vector:
-        """The quotient to within two roundings, leaving the divider free for square roots."""
-        code = self.code
-        if code.lanes != 16:
-            return self / positive
-        finite = positive.at_most(2.0**120)
-        arguments = f"{code.vector} {finite.name}, {code.vector} zeroinitializer, i16 -1"
-        guess = Vector(code, code.call(code.vector, "llvm.x86.avx512.rcp14.ps.512", arguments))
-        return self * guess.plus(guess, code.constant(1.0).plus(-finite, guess))
-
     def sqrt(self) -> Vector:
         return self.code.intrinsic("sqrt", self)
 

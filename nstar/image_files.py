@@ -51,8 +51,7 @@ def read_images(path: Path) -> ImageSet:
 @lru_cache(maxsize=1)
 def _read(path: Path, sha256: str) -> ImageSet:
     try:
-        is_npz = path.is_file() and zipfile.is_zipfile(path)
-        train, test = _npz(path) if is_npz else _cifar(path)
+        train, test = _npz(path) if _starts_as_zip(path) else _cifar(path)
         x, labels = (np.concatenate(arrays) for arrays in zip(*train, *test, strict=True))
     except InputError:
         raise
@@ -67,6 +66,13 @@ def _read(path: Path, sha256: str) -> ImageSet:
         raise InputError(f"there must be 2 to {MOST_CLASSES} classes, not {len(names)}")
     x.flags.writeable = False
     return ImageSet(x=x, y=y, classes=len(names), test_rows=sum(len(y) for _, y in test))
+
+
+def _starts_as_zip(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
 
 
 def _check_size(size: int) -> None:

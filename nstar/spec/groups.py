@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -66,11 +67,16 @@ class Group(Section):
     def too_large(self, d: int, estimate: str, most: int) -> TooLargeError:
         return TooLargeError(
             f"{self.kind} at d={d} is too large to average over: {estimate}, "
-            f"and the limit is {most:,}. {self.smaller}"
+            f"against a limit of {most:,}. {self.smaller}"
         )
 
     def _cycle_types(self, d: int) -> Counter[CycleType]:
-        return permutations.cycle_types(self.members(d))
+        return _listed_cycle_types(self, d)
+
+
+@lru_cache(maxsize=4)
+def _listed_cycle_types(group: Group, d: int) -> Counter[CycleType]:
+    return permutations.cycle_types(group.members(d))
 
 
 class Cyclic(Group):
@@ -202,8 +208,20 @@ class Deformation(Group):
     distance: Literal["cyclic", "linear"] = "cyclic"
     """`cyclic` wraps around, and only then are the shifts members."""
 
+    def size(self, d: int) -> int:
+        if self.epsilon >= 2:
+            return super().size(d)
+        cyclic = self.distance == "cyclic"
+        return d * len(permutations.rigid_steps(d, self.epsilon, cyclic)) if cyclic else 1
+
     def members(self, d: int) -> Permutations:
-        members = permutations.deformations(d, self.epsilon, self.distance == "cyclic")
+        cyclic, members = self.distance == "cyclic", None
+        if self.epsilon >= 2:
+            members = permutations.deformations(d, self.epsilon, cyclic)
+        elif self.size(d) <= permutations.most_members(d):
+            shifts = permutations.shifts(d, 1 if cyclic else d)
+            steps = permutations.rigid_steps(d, self.epsilon, cyclic)
+            members = np.concatenate([step * shifts % d for step in steps])
         if members is None:
             raise TooLargeError(
                 f"deformation at d={d} is too large to list: at least "
@@ -213,21 +231,20 @@ class Deformation(Group):
 
     def terms(self, d: int) -> int:
         most = permutations.most_members(d)
-        every = math.lgamma(d + 1) / math.log(10)
-        log10 = self._log10_least(d)
-        if min(2 * log10, every) <= math.log10(most):
-            log10 = self.log10_size(d)
-        if min(2 * log10, every) > math.log10(most):
-            raise self.too_large(d, f"at least {roughly(2 * log10)} pairs of members", most)
-        if 2 * log10 > math.log10(permutations.MOST_ENTRIES):
-            pairs = f"{roughly(2 * log10)} pairs of members"
-            raise self.too_large(d, pairs, permutations.MOST_ENTRIES)
-        return round(10 ** min(2 * log10, every))
+        # Pairs with the same quotient share a term, and there are at most d! quotients.
+        every = math.factorial(min(d, 20))
+        most_pairs = permutations.MOST_ENTRIES if every <= most else most
+        log10_pairs = 2 * self._log10_least(d)
+        if log10_pairs <= math.log10(most_pairs):
+            log10_pairs = 2 * self.log10_size(d)
+        if log10_pairs > math.log10(most_pairs):
+            raise self.too_large(d, f"at least {roughly(log10_pairs)} pairs of members", most_pairs)
+        return min(self.size(d) ** 2, every)
 
     def _log10_least(self, d: int) -> float:
         """From epsilon 2 on, every product of disjoint swaps of neighbours is a member."""
         if self.epsilon < 2:
-            return math.log10(d) if self.distance == "cyclic" else 0.0
+            return self.log10_size(d)
         return (d - 1) * math.log10((1 + math.sqrt(5)) / 2)
 
 

@@ -11,7 +11,7 @@ from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Invariant, Local
 from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, samples_for
 from nstar.theory.harmonics import dimension_ratio, multiplicity
-from nstar.theory.permutations import MOST_MEMBERS
+from nstar.theory.permutations import MOST_ENTRIES, MOST_MEMBERS
 
 FOURIER_FROM = 192
 """Shifts from which an FFT gives the cosines faster than a matrix product does."""
@@ -49,13 +49,17 @@ class Kernel(KernelModel):
                 log10 = self.group.log10_size(d)
             case "blocks":
                 assert isinstance(self.group, Block)
-                Cyclic(kind="cyclic").terms(self.group.length)
+                if (length := self.group.length) ** 2 > MOST_ENTRIES:
+                    raise TooLargeError(
+                        f"a block of {length:,} is too large to average over: the limit is "
+                        f"{math.isqrt(MOST_ENTRIES):,}. Use shorter blocks, or `cyclic`"
+                    )
                 log10 = math.log10(d)
             case "permanent":
                 log10 = math.log10(d) + (d - 1) * math.log10(2)
         if log10 > math.log10(MOST_MEMBERS + 0.5):
             members = roughly(self.group.log10_size(d))
-            estimate = f"{members} members, and {roughly(log10)} terms for each pair of inputs"
+            estimate = f"{members} members make {roughly(log10)} terms for each pair of inputs"
             raise self.group.too_large(d, estimate, MOST_MEMBERS)
         return round(10**log10)
 
@@ -66,9 +70,10 @@ class Kernel(KernelModel):
         try:
             self.terms(d)
         except TooLargeError as error:
-            shortcut = isinstance(self.group, Block) or (self.group, d < 14) == (_SYMMETRIC, True)
-            hint = ". The `exp` kappa needs far fewer terms" if shortcut else ""
-            yield Problem("group", f"{error}{'' if isinstance(self.kappa, Exp) else hint}")
+            with_exp = self.model_copy(update={"kappa": Exp(kind="exp")})
+            helps = with_exp.method(d) != self.method(d) and not any(with_exp.problems(d))
+            hint = ". The `exp` kappa needs far fewer terms" if helps else ""
+            yield Problem("group", f"{error}{hint}")
 
     def pair_seconds(self, d: int) -> float:
         value = self.kappa.cost() * SECONDS_PER_TERM
@@ -118,6 +123,3 @@ class Kernel(KernelModel):
         if task.target == "polynomial":
             gains[f"R_{task.degree}"] = float(dimension_ratio(d, group, degree=task.degree))
         return gains
-
-
-_SYMMETRIC = Symmetric(kind="symmetric")

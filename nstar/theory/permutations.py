@@ -38,7 +38,7 @@ def block_shifts(d: int, length: int) -> Permutations:
     return (within + length * np.arange(blocks)[:, None]).reshape(-1, d)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def closure(generators: tuple[tuple[int, ...], ...]) -> Permutations | None:
     """The group that the permutations generate, or None if it is too large to list.
 
@@ -66,14 +66,17 @@ def closure(generators: tuple[tuple[int, ...], ...]) -> Permutations | None:
     return np.array(sorted(members), dtype=np.intp)
 
 
-@lru_cache(maxsize=64)
+def rigid_steps(d: int, epsilon: int, cyclic: bool) -> tuple[int, ...]:
+    """For an epsilon below 2, the steps ``p[u+1] - p[u]`` that occur. A member's are all equal."""
+    return (1, 2) if cyclic and epsilon == 1 and d % 2 == 1 and d > 1 else (1,)
+
+
+@lru_cache(maxsize=32)
 def deformations(d: int, epsilon: int, cyclic: bool) -> Permutations | None:
     """The set G_epsilon, or None if it is too large to list.
 
     By the triangle inequality it is enough that each step ``p[u+1] - p[u]`` be within epsilon of 1.
     """
-    if epsilon < 2 or d < 3:
-        return _rigid_deformations(d, epsilon, cyclic)
     if d > 24:
         return None
     gap = np.arange(d) - np.arange(d)[:, None] - 1
@@ -93,16 +96,6 @@ def deformations(d: int, epsilon: int, cyclic: bool) -> Permutations | None:
         closed = prefixes[allowed[prefixes[:, -1], 0]]
         prefixes = ((closed + np.arange(d, dtype=np.int8)[:, None, None]) % d).reshape(-1, d)
     return prefixes.astype(np.intp) if len(prefixes) <= most_members(d) else None
-
-
-def _rigid_deformations(d: int, epsilon: int, cyclic: bool) -> Permutations | None:
-    """With steps of 1 or 2 only, all of a member's steps are equal."""
-    if not cyclic and epsilon < 2:
-        return np.arange(d)[None] if d <= MOST_ENTRIES else None
-    doubling = epsilon >= 1 and d % 2 == 1 and d > 1
-    if d * (1 + doubling) > most_members(d):
-        return None
-    return np.concatenate([shifts(d), 2 * shifts(d) % d]) if doubling else shifts(d)
 
 
 def quotients(members: Permutations) -> tuple[Permutations, NDArray[np.intp]]:

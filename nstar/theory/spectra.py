@@ -13,8 +13,6 @@ from nstar.spec.kappas import Kappa
 from nstar.theory.harmonics import gegenbauer
 
 Reals = NDArray[np.float64]
-ROUNDING = 1e-15
-"""Eigenvalues below this cannot be told from 0 by quadrature in float64."""
 
 
 def surface_ratio(d: int) -> float:
@@ -30,8 +28,11 @@ def eigenvalues(d: int, kappa: Kappa, *, max_degree: int) -> Reals:
     angles, weights = _panels(8 + max_degree // 6 + math.isqrt(d))
     cosines = np.cos(angles)
     weighted = surface_ratio(d) * weights * np.sin(angles) ** (d - 2) * kappa(cosines, np)
-    values = np.array([weighted @ p for p in islice(gegenbauer(d, cosines), max_degree + 1)])
-    return np.where(values < ROUNDING * np.abs(weighted).sum(), 0.0, values)
+    terms = weighted * np.array(list(islice(gegenbauer(d, cosines), max_degree + 1)))
+    # What cancels to within rounding is 0. Left as noise, a vast multiplicity would magnify it.
+    rounding = 1e-15 * (16 + d + np.arange(max_degree + 1)) * np.abs(terms).sum(axis=1)
+    values = terms.sum(axis=1)
+    return np.where(values < rounding, 0.0, values)
 
 
 def degrees_of_freedom(mu: Reals, counts: Sequence[int | Fraction], *, penalty: float) -> float:

@@ -1,0 +1,198 @@
+"""Images from CIFAR-10's own formats and from .npz files."""
+
+import os
+import pickle
+import shutil
+import struct
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from nstar import SpecError, SweepSpec, image_files
+from nstar.settings import load_settings
+from nstar.spec.admission import admit
+from nstar.trials import Job
+from nstar_workers import catalog
+from nstar_workers.jobs import run_job
+
+PIXELS = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
+LABELS = np.arange(30) % 10
+BATCHES = {"data_batch_1": slice(0, 10), "data_batch_2": slice(10, 20), "test_batch": slice(20, 30)}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NSTAR_DATA_DIR", str(tmp_path))
+    return tmp_path
+
+
+def admitted(file, d, *, model="{kind: kernel}", training="{}", more=""):
+    text = f"""
+    name: images
+    task: {{kind: images, file: {file}, {more}}}
+    dims: [{d}]
+    samples: [8]
+    arms: {{a: {{model: {model}, training: {training}}}}}
+    """
+    return admit(SweepSpec.parse(text), load_settings()).spec.recipe("a", d)
+
+
+class Python2Pickler(pickle._Pickler):
+    """Writes text and bytes as Python 2's str, as in the files that CIFAR-10 ships."""
+
+    def save(self, value, save_persistent_id=True):
+        if not isinstance(value, str | bytes):
+            return super().save(value, save_persistent_id)
+        data = value.encode() if isinstance(value, str) else value
+        return self.write(pickle.BINSTRING + struct.pack("<i", len(data)) + data)
+
+
+def write_cifar(folder, version):
+    folder.mkdir()
+    (folder / "readme.html").write_text("<p>")
+    for name, rows in BATCHES.items():
+        planes = PIXELS[rows].transpose(0, 3, 1, 2).reshape(10, -1)
+        if version == "binary":
+            records = np.column_stack([LABELS[rows], planes]).astype(np.uint8)
+            (folder / f"{name}.bin").write_bytes(records.tobytes())
+        else:
+            with (folder / name).open("wb") as file:
+                Python2Pickler(file, 2).dump({"data": planes, "labels": LABELS[rows].tolist()})
+
+
+def assert_serves_the_images(recipe):
+    source = catalog.source(recipe, 0)
+    assert (recipe.task.most_samples(), recipe.test_samples, recipe.task.outputs()) == (20, 10, 10)
+    for (x, y), rows in ((source.train(20), slice(0, 20)), (source.test(10), slice(20, 30))):
+        served = sorted(zip(x.tolist(), y.argmax(axis=1), strict=True))
+        expected = zip((PIXELS[rows].reshape(len(x), -1) / 255).tolist(), LABELS[rows], strict=True)
+        assert served == sorted(expected)
+        assert set(y.ravel()) == {0.9, -0.1}
+
+
+@pytest.mark.parametrize("version", ["python", "binary"])
+@pytest.mark.parametrize("name", ["batches", "cifar.tar.gz"])
+def test_cifar_is_read_from_its_folder_or_its_archive(folder, version, name):
+    write_cifar(folder / "batches", version)
+    shutil.make_archive(folder / "cifar", "gztar", folder, "batches")
+    assert_serves_the_images(admitted(name, 3072))
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["keras", "torch"])
+def test_an_npz_is_read_with_channels_last_or_first(folder, axes):
+    x, y = PIXELS.transpose(axes), LABELS[:, None]
+    np.savez(folder / "a.npz", x_train=x[:20], y_train=y[:20], x_test=x[20:], y_test=y[20:])
+    assert_serves_the_images(admitted("a.npz", 3072))
+
+
+def test_held_out_images_are_never_trained_on_and_training_sets_nest(folder):
+    np.savez(folder / "a.npz", x=PIXELS, y=np.where(LABELS % 2, "odd", "even"))
+    recipe = admitted(
+        "a.npz", 3072, more="validation_rows: 5, noise: 0.1", training="{ridge: oracle}"
+    )
+    source, most = catalog.source(recipe, 0), recipe.task.most_samples()
+    parts = source.train(most), source.test(100), source.validation(100)
+    assert [len(part.x) for part in parts] == [18, 7, 5]
+    assert len({row.tobytes() for part in parts for row in part.x}) == 30
+    assert all((a == b[:4]).all() for a, b in zip(source.train(4), parts[0], strict=True))
+    assert set(parts[1].y) == {-1, 1}
+    assert not np.array_equal(catalog.source(recipe, 1).test(7).x, parts[1].x)
+
+
+def test_a_smaller_d_shrinks_the_same_images(folder):
+    np.savez(folder / "a.npz", x=PIXELS, y=LABELS)
+    whole, halved, thirds = (
+        catalog.source(admitted("a.npz", 3 * s * s), 0).train(5).x for s in (32, 16, 3)
+    )
+    assert np.allclose(
+        halved.reshape(5, 16, 16, 3), whole.reshape(5, 16, 2, 16, 2, 3).mean(axis=(2, 4))
+    )
+    assert np.allclose(thirds.mean(axis=1), whole.mean(axis=1))
+
+
+@pytest.mark.parametrize(
+    "model", ["{kind: kernel}", "{kind: image_kernel, layers: [{pooling: 2}]}"]
+)
+def test_kernels_learn_real_digits_and_report_accuracy(folder, model):
+    digits = load_digits()
+    np.savez(folder / "digits.npz", x=digits.images, y=digits.target)
+    recipe = admitted("digits.npz", 64, model=model, more="test_rows: 100")
+    few, many = run_job(Job(recipe=recipe, trials=((10, 0), (90, 0))))
+    assert few.test_error > 0.3 > many.test_error
+    assert many.extras["accuracy"] == 1 - many.test_error
+
+
+def test_the_content_of_the_file_is_part_of_the_key(folder):
+    keys = set()
+    for labels in (LABELS, LABELS[::-1]):
+        np.savez_compressed(folder / "a.npz", x=PIXELS, y=labels)
+        keys.add(admitted("a.npz", 3072).key)
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        (
+            {"pictures": PIXELS},
+            {},
+            "task.file: the .npz needs the arrays 'x' and 'y'; it has 'pictures'",
+        ),
+        ({"x": PIXELS.reshape(30, -1), "y": LABELS}, {}, "x must be numbers of shape"),
+        ({"x": PIXELS, "y": LABELS[1:]}, {}, "give one label each"),
+        ({"x": PIXELS, "y": LABELS / 3}, {}, "use the `table` task"),
+        ({"x": PIXELS, "y": LABELS * 0}, {}, "classes, not 1"),
+        ({"x": PIXELS * np.nan, "y": LABELS}, {}, "NaN"),
+        ({"x": PIXELS.astype(object), "y": LABELS}, {}, "damaged"),
+        ({"x": PIXELS[..., 0], "y": LABELS}, {}, "d must be 1024"),
+        ({"x": PIXELS, "y": LABELS}, {"more": "test_rows: 30"}, "leaves none of the 30 images"),
+        ({"x": PIXELS, "y": LABELS}, {"more": f"sha256: {'a' * 64}"}, "its hash is now"),
+        (
+            {"x": PIXELS, "y": LABELS},
+            {"training": "{ridge: oracle}"},
+            "training.ridge: oracle needs validation rows",
+        ),
+        (
+            {"x": PIXELS.reshape(30, 16, 64, 3), "y": LABELS},
+            {"model": "{kind: image_kernel}"},
+            r"model.shape: .* need \[16, 64, 3\]",
+        ),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused_at_submission(folder, arrays, options, message):
+    np.savez(folder / "a.npz", **arrays)
+    with pytest.raises(SpecError, match=message):
+        admitted("a.npz", 3072, **options)
+
+
+def test_a_download_that_was_cut_short_is_refused(folder):
+    write_cifar(folder / "batches", "binary")
+    shutil.make_archive(folder / "cifar", "gztar", folder, "batches")
+    np.savez(folder / "a.npz", x=PIXELS, y=LABELS)
+    for path in (folder / "cifar.tar.gz", folder / "batches" / "test_batch.bin", folder / "a.npz"):
+        path.write_bytes(path.read_bytes()[:20_000])
+    for name in ("cifar.tar.gz", "batches", "a.npz"):
+        with pytest.raises(SpecError, match="damaged"):
+            admitted(name, 3072)
+
+
+def test_a_pickle_cannot_call_anything(folder):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "made"),)
+
+    (folder / "batches").mkdir()
+    (folder / "batches" / "data_batch_1").write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(SpecError, match="mkdir, which CIFAR-10 does not"):
+        admitted("batches", 3072)
+    assert not (folder / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["a.npz", "batches"])
+def test_images_past_the_size_limit_are_refused(folder, monkeypatch, name):
+    monkeypatch.setattr(image_files, "MOST_BYTES", 50_000)
+    write_cifar(folder / "batches", "binary")
+    np.savez_compressed(folder / "a.npz", x=PIXELS * 0, y=LABELS)
+    with pytest.raises(SpecError, match="unpacked; keep fewer"):
+        admitted(name, 3072)

@@ -16,6 +16,10 @@ MOST_LOST = 3
 """The search at one d gives up once so many cells have lost every trial."""
 CHEAP_CURVE = 128
 """Up to this n, fitting a whole curve costs next to nothing."""
+DEAR_CURVE = 512
+"""Past this n, one clear rung confirms a whole curve's crossing: a second would triple the cost."""
+HEADROOM = 1.1
+"""That rung must be at least this multiple of n*."""
 
 
 @lru_cache(maxsize=256)
@@ -129,7 +133,9 @@ class Climb:
     def _opening(self) -> Iterable[int]:
         if self.whole_curve:
             # The cost is cubic in the largest n, so falling short wastes less than overshooting.
-            return [bisect_left(self.sizes, max(1.25 * (self.start or 0), CHEAP_CURVE / 2))]
+            start = self.start or 0
+            reach = max(HEADROOM * start, min(1.4 * start, DEAR_CURVE))
+            return [bisect_left(self.sizes, max(reach, CHEAP_CURVE / 2))]
         if self.start is None:
             return [0, 3, 6]
         nearest = bisect_left(self.sizes, self.start / 2**0.25)
@@ -160,6 +166,8 @@ class Climb:
         if self._failing():
             return []
         if self.whole_curve:
+            if self.sizes[top] >= DEAR_CURVE and self._error(top) < 1.35 * self.target:
+                return [top + 1]
             return [top + (4 if self.sizes[top] < CHEAP_CURVE else 2)]
         if self._underfitted(top):
             run = range(max(top + 1 - rules.FAILURE_SIZES, 0), top)
@@ -179,6 +187,10 @@ class Climb:
     def _above(self, miss: int) -> list[int]:
         """The rungs that confirm that the error stays under the target."""
         rungs = self._margin(miss + 1, +1)
+        if self.whole_curve and miss + 1 in self._readings:
+            enough = max(DEAR_CURVE + 1, HEADROOM * (self.estimate() or 0))
+            clear = self._readings[miss + 1].clear_of(self.target, self.statistic)
+            return [] if clear and self.sizes[miss + 1] >= enough else rungs
         if self.whole_curve or max(self._readings) >= miss + 4:
             return rungs
         # A second descent can start well past the first crossing.

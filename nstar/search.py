@@ -86,7 +86,7 @@ def _replay(
         usable = hints[: bisect_right(hints, (d / 2, math.inf))]
         start = None
         if usable and usable[-1][0] in failures:
-            start = usable[-1][1]
+            start = usable[-1][1] / math.sqrt(2)  # the rungs that failed there
         elif usable:
             start = _extrapolate(usable, d, _likely_slope(spec, arm, d))
         for effort in spec.efforts_of(arm):

@@ -5,17 +5,22 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
-import torch
 
 from nstar_workers.engines import choice
+from nstar_workers.tasks.source import Samples
 from tests.support import reference
-from tests.support.populations import ARCHITECTURES, ROOT_SEED, STRIDED, case
+from tests.support.conformance import assert_close, assert_same, assert_trains_as_autograd
+from tests.support.gpus import needs_gpu, needs_interpreter, needs_triton
+from tests.support.populations import ARCHITECTURES, STRIDED, case
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 ENGINES = [
     pytest.param(("fused", "cpu"), id="fused"),
     pytest.param(("batched", "cpu"), id="batched"),
     pytest.param(("batched", "cuda"), id="batched-cuda", marks=needs_gpu),
+    pytest.param(
+        ("triton", "cpu"), id="triton-interpreted", marks=[needs_triton, needs_interpreter]
+    ),
+    pytest.param(("triton", "cuda"), id="triton-cuda", marks=[needs_triton, needs_gpu]),
 ]
 SHAPES = [
     pytest.param(engine.values[0], net, id=f"{engine.id}-{name}", marks=engine.marks)
@@ -24,55 +29,21 @@ SHAPES = [
 ]
 every_engine = pytest.mark.parametrize("engine", ENGINES, indirect=True)
 every_shape = pytest.mark.parametrize(("engine", "net"), SHAPES, indirect=["engine"])
+every_compiled_shape = pytest.mark.parametrize(
+    ("engine", "net"), [s for s in SHAPES if "interpreted" not in s.id], indirect=["engine"]
+)
 every_kind = pytest.mark.parametrize("kind", ["cnn", "lcn", "fcn"])
 SMALL = STRIDED["cnn-filter-3-shallow"]
 
 
 @pytest.fixture
 def engine(request):
-    return choice.engine(*request.param)
+    if request.param != ("triton", "cpu"):
+        return choice.engine(*request.param)
+    from nstar_workers.engines.triton import TritonEngine
 
-
-def assert_close(found, expected, tolerance=1e-4):
-    """To within float32 rounding of the largest entry."""
-    scale = np.abs(expected).max()
-    assert 0 < scale < np.inf
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
-
-
-def assert_same(engine, found, expected):
-    """Bit for bit on a CPU. A GPU's libraries choose their kernels by the size of the batch."""
-    if str(getattr(engine, "device", "cpu")) == "cpu":
-        np.testing.assert_array_equal(found, expected)
-    else:
-        assert_close(found, expected)
-
-
-def assert_trains_as_autograd(engine, given, checkpoints=None):
-    checkpoints = checkpoints or (given.training.steps,)
-    progress = given.train(engine, checkpoints)
-    before, after = given.population, progress.population
-    for i, params in enumerate(before.params):
-        expected = reference.train(
-            given.architecture,
-            given.training,
-            params,
-            given.data[before.dataset[i]],
-            n=int(before.n[i]),
-            lr=before.lr[i],
-            root_seed=ROOT_SEED,
-            checkpoints=checkpoints,
-        )
-        # The change is compared, since a wrong step would hide in the parameters' own size.
-        assert_close(after.params[i] - params, expected.params - params, tolerance=1e-3)
-        for moment in ("first_moment", "second_moment"):
-            if (value := getattr(expected, moment)) is not None:
-                assert_close(getattr(after, moment)[i], value)
-        read = len(expected.loss)
-        np.testing.assert_allclose(progress.loss[i, :read], expected.loss, rtol=1e-4)
-        np.testing.assert_allclose(progress.norm[i, :read], expected.norm, rtol=1e-5)
-        assert after.stopped[i] == expected.stopped
-    return progress
+    # The interpreter pays by the tile. test_gpu_path.py also runs it with small ones.
+    return TritonEngine(device="cpu", tile=2**16)
 
 
 @every_shape
@@ -99,14 +70,16 @@ def test_gradients(engine, net):
 
 @every_shape
 def test_adam_steps(engine, net):
-    assert_trains_as_autograd(engine, case(net), (1, 4))
+    assert_trains_as_autograd(engine, case(net, n=(21,), steps=3), (1, 3))
 
 
 @every_engine
 @every_kind
 def test_every_option_at_once(engine, kind):
     options = {"output_bound": 1.0, "loss_bound": 1.5, "penalty": 0.02, "weight_decay": 0.05}
-    given = case(STRIDED[kind], optimizer="sgd", momentum=0.9, clip_norm=0.2, lr=0.1, **options)
+    given = case(
+        STRIDED[kind], n=(21,), optimizer="sgd", momentum=0.9, clip_norm=0.2, lr=0.1, **options
+    )
     assert_trains_as_autograd(engine, given, (2, 4))
 
 
@@ -167,6 +140,20 @@ def test_mixed_n_rates_and_data_sets_in_one_population(engine):
 
 
 @every_engine
+def test_arrays_may_have_any_layout_and_precision(engine):
+    given = case(SMALL, n=(9, 9), dataset=(0, 0), steps=1)
+    x, y = given.data[0]
+    params = np.asfortranarray(given.population.params)
+    other = replace(
+        given,
+        population=replace(given.population, params=params, lr=np.full(2, 0.01)),
+        data=[Samples(np.asfortranarray(x), y)],
+    )
+    expected = given.train(engine).population.params
+    np.testing.assert_allclose(other.train(engine).population.params, expected, atol=1e-6)
+
+
+@every_engine
 def test_a_net_stops_at_the_checkpoint_where_it_meets_stop_loss(engine):
     given = case(SMALL, n=(2, 8, 4), lr=(0.03, 1e-3, 0.03), steps=6, schedule="constant")
     checkpoints = (2, 4, 6)
@@ -206,9 +193,9 @@ def test_a_diverging_neighbour_changes_nothing(engine, options):
     assert_same(engine, together.population.params[1:], alone.population.params)
 
 
-@every_shape
+@every_compiled_shape
 def test_results_do_not_depend_on_grouping(engine, net):
-    n = [5] * 3 + [70] * 18 + [40] * 2
+    n = [5] * 3 + [70] * 18 + [40] * 2  # more than one pack of vector lanes
     given = case(net, n=n, dataset=np.arange(len(n)) // 2, batch_size=64, steps=2, clip_norm=1.0)
     whole = given.train(engine)
     inputs = [given.data[2].x]

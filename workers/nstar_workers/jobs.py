@@ -1,21 +1,35 @@
-"""The two things that a worker is asked to do."""
+"""The two things that a worker is asked to do.
 
+``code`` holds the bundles of the recipe's plug-ins as JSON. They come with every call, so a
+worker needs no files and no set-up of its own.
+"""
+
+from collections.abc import Iterable
 from dataclasses import replace
 
+from nstar.plugins.bundles import Bundle
+from nstar.plugins.importing import receive
+from nstar.spec.plugins import Plugged
 from nstar.trials import Job, Recipe, TrialRecord
 from nstar_workers import catalog
 from nstar_workers.engines.choice import fastest_on_gpu
 
 
-def prepare(recipe: Recipe) -> Recipe:
+def prepare(recipe: Recipe, code: Iterable[str] = ()) -> Recipe:
     """Check that this worker can run the recipe, and settle an engine that is still ``auto``."""
+    _receive(code)
     catalog.learner(recipe)
     catalog.source(recipe, seed=0)
+    if isinstance(recipe.model, Plugged):
+        from nstar_workers.plugins.learner import rehearse
+
+        rehearse(recipe)
     return replace(recipe, engine=fastest_on_gpu(recipe)) if recipe.engine == "auto" else recipe
 
 
-def run_job(job: Job) -> list[TrialRecord]:
+def run_job(job: Job, code: Iterable[str] = ()) -> list[TrialRecord]:
     """One record for each trial of the job, in its order. A job too large for memory is split."""
+    _receive(code)
     try:
         return catalog.learner(job.recipe)(job)
     except MemoryError:
@@ -25,3 +39,8 @@ def run_job(job: Job) -> list[TrialRecord]:
     half = len(job.trials) // 2
     parts = (job.trials[:half], job.trials[half:])
     return [record for part in parts for record in run_job(replace(job, trials=part))]
+
+
+def _receive(code: Iterable[str]) -> None:
+    for bundle in code:
+        receive(Bundle.model_validate_json(bundle))

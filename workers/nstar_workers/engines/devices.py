@@ -7,12 +7,16 @@ from functools import cache
 import torch
 
 WARM_UP_CALLS = 3
+CPU_COHORT_BYTES = 24 * 2**20
+"""Enough nets to spread the cost of a torch call over, and few enough to stay in the cache."""
 USABLE_SHARE = 0.5
 """Of a GPU's free memory. Estimates are rough, and other workers may share the card."""
 
 
 def usable_bytes(device: torch.device) -> float:
-    """How much of a GPU's memory one batch of nets may plan to use."""
+    """How much memory one batch of nets may plan to use."""
+    if device.type == "cpu":
+        return CPU_COHORT_BYTES
     free, _ = torch.cuda.mem_get_info(device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return USABLE_SHARE * (free + cached)

@@ -1,7 +1,7 @@
-"""Splits a population into cohorts that suit the device, and sees each through its steps."""
+"""Splits a population into cohorts that suit the device, and takes their steps in torch."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,27 +11,66 @@ from nstar.architecture import Architecture
 from nstar.spec.base import Device
 from nstar.spec.training import GradientTraining
 from nstar_workers.engines.batched import network
-from nstar_workers.engines.batched.cohort import BatchedCohort, Cohort, Pool
-from nstar_workers.engines.devices import memory_errors, usable_bytes
+from nstar_workers.engines.cohort import Cohort, Pool, Terms, in_parts, train_in_cohorts
+from nstar_workers.engines.descent import bounded_residuals
+from nstar_workers.engines.devices import Replayed, memory_errors, usable_bytes
 from nstar_workers.engines.interface import Indices, Population, Progress
 from nstar_workers.tasks.source import Floats, Samples
 
 Size = TypeVar("Size", int, Indices)
 
 VECTOR = 16
-CPU_COHORT_BYTES = 24 * 2**20
-"""Enough nets to spread the cost of a torch call over, and few enough to stay in the cache."""
 PREDICTED_TOGETHER = {"cpu": 256, "cuda": 4096}
+
+
+class BatchedCohort(Cohort):
+    """Each step is a few dozen torch calls, which a GPU replays as one graph."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        training: GradientTraining,
+        population: Population,
+        pool: Pool,
+        *,
+        root_seed: int,
+    ) -> None:
+        width = _padded(min(int(population.n.max()), training.batch_size))
+        terms = norm_terms(architecture)
+        super().__init__(training, population, pool, terms, root_seed=root_seed, width=width)
+        self._architecture = architecture
+        device, sizes = pool.x.device, self.batch_sizes[:, None]
+        self._shares = (torch.arange(width, device=device) < sizes).float() / sizes
+        self._cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        self._replayed = Replayed() if device.type == "cuda" else None
+
+    def take_steps(self, first: int, count: int) -> None:
+        self._cursor.zero_()
+        for _ in range(count):
+            if self._replayed:
+                self._replayed(self.step)
+            else:
+                self.step()
+
+    def step(self) -> None:
+        net, params = self._architecture, self.descent.params
+        x, y = self.gather(self.batches.index_select(0, self._cursor)[0])
+        outputs, features, tape = network.forward(net, params, x.mT)
+        residuals, slope = bounded_residuals(self.training, outputs, y)
+        self.loss_sums.add_((residuals * residuals * self._shares).sum(1), alpha=0.5)
+        blocks = network.backward(net, params, features, tape, slope * self._shares)
+        self.descend(blocks, self.rates.index_select(0, self._cursor)[0])
+        self._cursor.add_(1)
 
 
 class BatchedEngine:
     """Trains any built-in architecture. See :class:`~nstar_workers.engines.interface.Engine`."""
 
-    cohort_type: ClassVar[type[Cohort]] = BatchedCohort
-
     def __init__(self, *, device: Device) -> None:
         self.device = torch.device(device)
 
+    @memory_errors()
+    @torch.inference_mode()
     def train(
         self,
         architecture: Architecture,
@@ -43,58 +82,28 @@ class BatchedEngine:
         start: int,
         checkpoints: Sequence[int],
     ) -> Progress:
-        after = population.take(np.arange(len(population.params)))
-        loss, norm = np.zeros((2, len(after.params), len(checkpoints)), dtype=np.float32)
-        edges = (start, *checkpoints)
-        with memory_errors():
-            pool = Pool.of(data, self.device)
+        pool = Pool.of(data, self.device)
+        return train_in_cohorts(
+            training,
+            population,
+            self._groups(architecture, np.minimum(population.n, training.batch_size)),
+            lambda nets: self._cohort(architecture, training, nets, pool, root_seed),
+            start=start,
+            checkpoints=checkpoints,
+        )
 
-        @memory_errors()
-        @torch.inference_mode()
-        def run(rows: Indices, width: int, first: int) -> int:
-            """Train until some net stops, and say how many checkpoints are then behind."""
-            cohort = self.cohort_type(
-                architecture, training, after.take(rows), pool, root_seed=root_seed, width=width
-            )
-            stopped = np.zeros(len(rows), dtype=np.bool_)
-            for index in range(first, len(checkpoints)):
-                readings = torch.stack(cohort.advance(edges[index], edges[index + 1]))
-                loss[rows, index], norm[rows, index] = readings.cpu().numpy()
-                if training.stop_loss is not None:
-                    stopped = loss[rows, index] <= training.stop_loss
-                if stopped.any():
-                    break
-            # Only now does `after` change, so that a run that fails can be made again in parts.
-            state = cohort.descent.state()
-            after.params[rows], after.first_moment[rows], after.second_moment[rows] = state
-            after.stopped[rows] = stopped
-            return index + 1
-
-        waiting = [(*cohort, 0) for cohort in self._cohorts(architecture, training, after)]
-        while waiting:
-            rows, width, passed = waiting.pop()
-            try:
-                passed = run(rows, width, passed)
-            except MemoryError:
-                if len(rows) == 1:
-                    raise
-                waiting += [(half, width, passed) for half in np.array_split(rows, 2)]
-                continue
-            if passed < len(checkpoints) and len(rows := rows[~after.stopped[rows]]):
-                waiting.append((rows, width, passed))
-        return Progress(population=after, loss=loss, norm=norm)
-
-    @memory_errors()
     @torch.inference_mode()
     def predict(
         self, architecture: Architecture, params: Floats, inputs: Sequence[Floats], dataset: Indices
     ) -> Floats:
-        m = len(inputs[0])
+        m, budget = len(inputs[0]), usable_bytes(self.device)
         width = min(_padded(m), PREDICTED_TOGETHER[self.device.type])
-        while width > VECTOR and self._budget() < _net_bytes(architecture, width):
+        while width > VECTOR and budget < _net_bytes(architecture, width):
             width = _padded(width // 2)
         outputs = np.empty((len(params), m), dtype=np.float32)
-        for rows in self._split(np.arange(len(params)), _net_bytes(architecture, width)):
+
+        @memory_errors()
+        def fill(rows: Indices) -> None:
             weights = torch.tensor(params[rows], dtype=torch.float32, device=self.device)
             used, which = np.unique(dataset[rows], return_inverse=True)
             owners = torch.tensor(which, device=self.device)
@@ -104,27 +113,43 @@ class BatchedEngine:
                 x = pad(torch.from_numpy(block).to(self.device).mT, (0, width - count))
                 found = network.forward(architecture, weights, x.index_select(0, owners))[0]
                 outputs[rows, first : first + count] = found[:, :count].cpu().numpy()
+
+        waiting = in_parts(np.arange(len(params)), budget / _net_bytes(architecture, width))
+        while waiting:
+            try:
+                fill(rows := waiting.pop())
+            except MemoryError:
+                if len(rows) == 1:
+                    raise
+                waiting += np.array_split(rows, 2)
         return outputs
 
-    def _cohorts(
-        self, architecture: Architecture, training: GradientTraining, population: Population
-    ) -> Iterator[tuple[Indices, int]]:
-        """The nets that train together, and the width to which their batches are padded."""
-        sizes = np.minimum(population.n, training.batch_size)
-        # On a CPU a net's width follows from its own n, so that its rounding does too.
+    def _cohort(
+        self,
+        architecture: Architecture,
+        training: GradientTraining,
+        population: Population,
+        pool: Pool,
+        root_seed: int,
+    ) -> Cohort:
+        return BatchedCohort(architecture, training, population, pool, root_seed=root_seed)
+
+    def _groups(self, architecture: Architecture, batch_sizes: Indices) -> Iterator[Indices]:
+        # On a CPU a net's padding follows from its own n, so that its rounding does too.
         # A GPU does better with all cells in one batch.
-        widths = _padded(sizes if self.device.type == "cpu" else np.full_like(sizes, sizes.max()))
-        for width in np.unique(widths[~population.stopped]).tolist():
-            rows = np.flatnonzero((widths == width) & ~population.stopped)
-            for part in self._split(rows, _net_bytes(architecture, width)):
-                yield part, width
+        widths = _padded(batch_sizes)
+        widths = widths if self.device.type == "cpu" else np.full_like(widths, widths.max())
+        for width in np.unique(widths).tolist():
+            most = usable_bytes(self.device) / _net_bytes(architecture, width)
+            yield from in_parts(np.flatnonzero(widths == width), most)
 
-    def _split(self, rows: Indices, net_bytes: int) -> list[Indices]:
-        most = max(1, int(self._budget() // net_bytes))
-        return np.array_split(rows, -(-len(rows) // most))
 
-    def _budget(self) -> float:
-        return CPU_COHORT_BYTES if self.device.type == "cpu" else usable_bytes(self.device)
+def norm_terms(architecture: Architecture) -> Terms:
+    """Those of the P-norm, in the parameters' order."""
+    terms = []
+    for layer, (weights, biases) in zip(architecture.layers, architecture.slices, strict=True):
+        terms += [(weights, 1.0), (biases, layer.bias_weight)]
+    return [*terms, (architecture.readout, 1.0)]
 
 
 def _padded(size: Size) -> Size:

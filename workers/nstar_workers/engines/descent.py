@@ -48,7 +48,7 @@ class Descent:
         self._count = population.params.shape[1]
         rows = np.stack([population.params, population.first_moment, population.second_moment])
         state = torch.tensor(rows, dtype=torch.float32, device=device)
-        self._state = pad(state, (0, -self._count % ROW_ALIGNMENT))
+        self._state = pad(state, (0, -self._count % ROW_ALIGNMENT)).contiguous()
         self.params, self.first_moment, self.second_moment = self._state.unbind()
         self.lr = torch.tensor(population.lr[:, None], dtype=torch.float32, device=device)
 

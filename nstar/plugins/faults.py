@@ -1,0 +1,63 @@
+"""Errors in a plug-in, told in terms of its author's own lines."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from inspect import unwrap
+from typing import Any
+
+from nstar.errors import InputError
+
+MOST_FRAMES = 8
+SOURCE_FILES: set[str] = set()
+"""The files that plug-ins have been imported from."""
+
+
+class PluginError(InputError):
+    """A plug-in cannot be loaded, or has failed. Trying again would change nothing."""
+
+
+def place_of(definition: Callable[..., Any]) -> str:
+    """Where a function or class is written, as a traceback would say it."""
+    function = unwrap(definition.__init__ if isinstance(definition, type) else definition)  # type: ignore[misc]
+    if code := getattr(function, "__code__", None):
+        return f'File "{code.co_filename}", line {code.co_firstlineno}'
+    return getattr(definition, "__qualname__", repr(definition))
+
+
+@contextmanager
+def blamed(subject: str, place: str | None = None) -> Iterator[None]:
+    """Raise whatever a plug-in's code raises as a :class:`PluginError` about ``subject``.
+
+    ``place`` is shown if the traceback has no line of the plug-in's own.
+    """
+    try:
+        yield
+    except (PluginError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise PluginError(_explained(error, subject, place)) from None
+
+
+def _explained(error: BaseException, subject: str, place: str | None) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename in SOURCE_FILES
+    ]
+    lines = [f"{subject} raised {type(error).__name__}: {error}"]
+    if frames:
+        lines += [
+            "Traceback (most recent call last):",
+            *traceback.format_list(frames[-MOST_FRAMES:]),
+        ]
+    elif isinstance(error, SyntaxError):
+        lines += traceback.format_exception_only(error)[:-1]
+    elif place:
+        lines.append(f"  {place}")
+    if isinstance(error, ModuleNotFoundError):
+        lines.append(
+            f"Install {error.name} wherever nstar and its workers run, or put it beside the "
+            "plug-in's file and name it in an import statement, so that it is sent along."
+        )
+    return "\n".join(line.rstrip() for line in lines)

@@ -1,0 +1,103 @@
+"""A plug-in's parameters as spec fields, built from their JSON schemas without its code."""
+
+import json
+import operator
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field, ValidationError, WrapValidator, create_model
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from nstar.spec.base import Task
+from nstar.spec.fields import Flag, FollowsD, Integer, Real, Section
+
+_BOUNDS = {"minimum": "ge", "maximum": "le", "exclusiveMinimum": "gt", "exclusiveMaximum": "lt"}
+_LENGTHS = {"minItems": "min_length", "maxItems": "max_length"}
+_TEXT = {"minLength": "min_length", "maxLength": "max_length", "pattern": "pattern"}
+_NAMES = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "string": "text",
+    "array": "a list",
+}
+_UNTYPED = {"anyOf": [{"type": name} for name in ("boolean", "integer", "number", "string")]}
+
+
+class Stamp(Section):
+    """What a spec records of a plug-in at submission, so that it can be read again without it."""
+
+    sha256: str | None = None
+    """The hash of the code. If it is given, the plug-in must match."""
+    builds: Literal["module", "estimator", "task"]
+    """What the plug-in's definition makes."""
+    parameters: str = "{}"
+    """The JSON schema of each parameter, as JSON."""
+
+
+@lru_cache(maxsize=256)
+def parameter_section(role: str, kind: str, parameters: str) -> type[Section]:
+    """The section that a spec writes for this plug-in."""
+    fields: dict[str, Any] = {"kind": (Literal[kind], ...)}
+    for name, schema in json.loads(parameters).items():
+        default = schema.get("default", ...)
+        # A default passes through the type too, so that writing it out gives the same trials.
+        about = Field(default, description=schema.get("description"), validate_default=True)
+        fields[name] = (field_type(schema) | None if default is None else field_type(schema), about)
+    return create_model(kind, __base__=Task if role == "task" else Section, **fields)
+
+
+def field_type(schema: Mapping[str, Any]) -> Any:
+    """Raises ``TypeError`` for a schema that no spec field can have."""
+    kind = schema.get("type")
+    if "enum" in schema or "const" in schema:
+        return Literal[tuple(schema.get("enum") or [schema["const"]])]
+    if "anyOf" in schema:
+        return _union(schema["anyOf"])
+    if kind == "integer":
+        from_float = get_args(Integer)[-1]  # last, so that the bounds stay in the JSON schema
+        return Annotated[int, Field(strict=True), _limits(schema, _BOUNDS), from_float, FollowsD()]
+    if kind == "number":
+        return Annotated[Real, _limits(schema, _BOUNDS), FollowsD()]
+    if kind == "boolean":
+        return Flag
+    if kind == "string":
+        return Annotated[str, _limits(schema, _TEXT)]
+    if kind == "array" and "prefixItems" in schema:
+        return tuple.__class_getitem__(tuple(map(field_type, schema["prefixItems"])))
+    if kind == "array":
+        items: Any = field_type(schema.get("items", {}))
+        return Annotated[tuple[items, ...], _limits(schema, _LENGTHS)]
+    if kind is None:
+        return field_type(_UNTYPED)
+    raise TypeError(kind)
+
+
+def _limits(schema: Mapping[str, Any], names: Mapping[str, str]) -> Any:
+    return Field(**{name: schema[key] for key, name in names.items() if key in schema})
+
+
+def _union(members: list[dict[str, Any]]) -> Any:
+    real = [member for member in members if member.get("type") != "null"]
+    # A setting that follows d is rounded only where nothing but a whole number will do.
+    real.sort(key=lambda member: member.get("type") == "integer")
+    union = reduce(operator.or_, map(field_type, real))
+    if len(real) > 1:
+        wanted = " or ".join(
+            ", ".join(map(repr, m.get("enum", [m.get("const")])))
+            if "enum" in m or "const" in m
+            else _NAMES.get(m.get("type", ""), "a value")
+            for m in real
+        )
+
+        def one_fault(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+            try:
+                return handler(value)
+            except ValidationError:
+                raise ValueError(
+                    f"must be {wanted}, within any bounds that the plug-in sets"
+                ) from None
+
+        union = Annotated[union, WrapValidator(one_fault)]
+    return union if len(real) == len(members) else union | None

@@ -1,0 +1,146 @@
+"""Plug-ins in the store: their descriptions for the API, and their code for the workers.
+
+Code is kept by its hash, so a sweep runs to its end on the version that it was submitted with.
+"""
+
+import hashlib
+import logging
+import socket
+import threading
+import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from nstar.plugins.bundles import gather
+from nstar.plugins.faults import PluginError
+from nstar.plugins.loading import Loaded, load_apart, sources
+from nstar.plugins.offer import Offer
+from nstar.settings import Settings
+from nstar.spec.plugins import Plugged
+from nstar.trials import Recipe
+from nstar_services.store import Store
+
+POLL_SECONDS = 0.5
+RELOAD_SECONDS = 30
+"""How long a submission waits for an edited plug-in to be read again."""
+
+log = logging.getLogger(__name__)
+
+
+class _Watched(BaseModel):
+    """The files that a dispatcher last read, and their hashes."""
+
+    host: str = ""
+    files: dict[str, str] = {}
+
+    def edited(self) -> bool:
+        on_this_host = self.host == socket.gethostname()
+        return on_this_host and any(_digest(path) != was for path, was in self.files.items())
+
+
+def published(store: Store) -> Offer:
+    return Offer.model_validate_json(store.published("plugins") or "{}")
+
+
+def on_offer(store: Store) -> Offer:
+    """What a spec may name. Just after an edit, this waits for the dispatcher to read it."""
+    deadline = time.monotonic() + RELOAD_SECONDS
+    while _watched(store).edited():
+        if time.monotonic() > deadline:
+            return Offer(fault="A plug-in was edited, and no dispatcher has read it again yet")
+        time.sleep(POLL_SECONDS / 5)
+    return published(store)
+
+
+def publish(store: Store, settings: Settings) -> None:
+    """Add the plug-ins in the settings to those on offer. Raises :class:`PluginError`."""
+    live = store.health()["workers"].up
+    if not live:
+        # Nothing watches what an earlier run offered, so it may be out of date.
+        store.publish("plugins/watched", "{}")
+    _publish(
+        store, load_apart(sources(settings.plugins)), kept=published(store) if live else Offer()
+    )
+
+
+def code_for(store: Store, recipe: Recipe) -> tuple[str, ...]:
+    """What a worker needs in order to run the recipe's plug-ins."""
+    sections = (recipe.task, recipe.model)
+    hashes = {section.plugin.sha256 for section in sections if isinstance(section, Plugged)}
+    found = []
+    for sha256 in hashes:
+        # A worker says which code it lacks, as it does for any other fault in a plug-in.
+        with suppress(LookupError):
+            found.append(_code(store, sha256))
+    return tuple(found)
+
+
+class Watcher:
+    """Keeps the store's offer in step with the files of the service's plug-ins."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._sources = sources(settings.plugins)
+        self._watched = _Watched()
+        self._stopping = threading.Event()
+
+    def start(self) -> None:
+        self._reload()
+        if self._sources:
+            threading.Thread(target=self._watch, name="plug-ins", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _watch(self) -> None:
+        while not self._stopping.wait(POLL_SECONDS):
+            try:
+                if self._watched.edited():
+                    self._reload()
+            except Exception:
+                log.exception("Could not publish the plug-ins; trying again")
+
+    def _reload(self) -> None:
+        # Hashed first, so that an edit made during the import is seen as another.
+        paths = set(self._watched.files)
+        for source in self._sources:
+            with suppress(PluginError):
+                paths |= {module.path for module in gather(source).modules.values()}
+        watched = _Watched(host=socket.gethostname(), files={p: _digest(p) for p in paths})
+        try:
+            loaded = load_apart(self._sources)
+        except PluginError as error:
+            log.error("%s", error)
+            loaded = Loaded(offer=Offer(fault=f"The plug-ins did not load: {error}"))
+        _publish(self._store, loaded, kept=Offer())
+        self._store.publish("plugins/watched", watched.model_dump_json())
+        self._watched = watched
+
+
+def _publish(store: Store, loaded: Loaded, *, kept: Offer) -> None:
+    for bundle in loaded.bundles:
+        store.publish(f"plugins/{bundle.sha256}", bundle.model_dump_json())
+    newest = {(d.role, d.kind): d for d in (*kept.descriptions, *loaded.offer.descriptions)}
+    offer = Offer(descriptions=tuple(newest.values()), fault=loaded.offer.fault or kept.fault)
+    store.publish("plugins", offer.model_dump_json())
+
+
+@lru_cache(maxsize=16)
+def _code(store: Store, sha256: str | None) -> str:
+    if (code := store.published(f"plugins/{sha256}")) is None:
+        raise LookupError(sha256)
+    return code
+
+
+def _watched(store: Store) -> _Watched:
+    return _Watched.model_validate_json(store.published("plugins/watched") or "{}")
+
+
+def _digest(path: str) -> str:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:
+        return ""

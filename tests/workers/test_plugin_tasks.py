@@ -1,0 +1,101 @@
+"""What nstar adds to a plug-in's task, and the mistakes in one that it catches."""
+
+import numpy as np
+import pytest
+
+from nstar.plugins.faults import PluginError
+from nstar_workers import catalog
+from nstar_workers.jobs import prepare
+from tests.support.plugins import LINEAR_TASK, line_of, spec_with, write
+
+
+def recipe(path, d=4, **task):
+    return spec_with(path, {"kind": "linear"}, task=task, dims=[d]).recipe("a", d)
+
+
+def with_body(folder, body):
+    lines = "".join(f"    {line}\n" for line in body.split("; "))
+    return write(folder, f'@nstar.task("mine")\ndef mine(n, d, rng, target_rng):\n{lines}')
+
+
+X = "x = rng.standard_normal((n, d))"
+
+
+def test_targets_are_scaled_and_only_training_labels_get_noise(tmp_path):
+    path = with_body(tmp_path, f"{X}; return x, 100 + 30 * x[:, :1]")
+    source = catalog.source(recipe(path, kind="mine", noise=0.5), seed=0)
+    (x, y), test = source.train(4000), source.test(1000)
+    np.testing.assert_allclose(test.y, test.x[:, 0], atol=0.06)
+    assert np.std(y - x[:, 0]) == pytest.approx(0.5, rel=0.05)
+
+
+def test_training_sets_nest_and_each_seed_has_one_teacher(tmp_path):
+    plane = recipe(write(tmp_path, LINEAR_TASK), kind="plane")
+    first, second = (catalog.source(plane, seed) for seed in (0, 1))
+    np.testing.assert_array_equal(first.train(10).x, first.train(300).x[:10])
+
+    def teacher(samples):
+        return np.linalg.lstsq(np.column_stack([samples.x, np.ones(len(samples.x))]), samples.y)[0]
+
+    np.testing.assert_allclose(teacher(first.train(300)), teacher(first.test(50)), atol=1e-9)
+    assert np.abs(teacher(first.test(50)) - teacher(second.test(50))).max() > 0.1
+
+
+def test_samples_that_come_sorted_are_shuffled(tmp_path):
+    path = with_body(tmp_path, f"{X}; x = x[np.argsort(x[:, 0])]; return x, np.sign(x[:, 0])")
+    assert len(set(np.sign(catalog.source(recipe(path, kind="mine"), 0).train(16).y))) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = rng.standard_cauchy((n, d)); return x, x[:, 0] * x[:, 1]",
+        "z = rng.normal(size=n); x = z[:, None] + rng.normal(size=(n, d)); return x, z",
+        "x = np.array([rng.permutation(d) for _ in range(n)]); return x, x[:, 0] > 1",
+        f"{X}; rng.shuffle(x); return x.astype('float32'), list(x[:, 0])",
+        "x = np.random.default_rng(rng.integers(2**32)).random((n, d)); return x, x.sum(1)",
+        "y = np.arange(n) < n / 2; return rng.normal(size=(n, d)) + y[:, None], y",
+    ],
+)
+def test_sound_tasks_raise_no_alarm(tmp_path, body):
+    sound = prepare(recipe(with_body(tmp_path, body), kind="mine"))
+    assert catalog.source(sound, 0).train(5).x.shape == (5, 4)
+
+
+@pytest.mark.parametrize("d", [4, 300])
+@pytest.mark.parametrize(
+    ("body", "line"),
+    [
+        (f"w = rng.standard_normal(d); {X}; return x, x @ w", "w ="),
+        (f"{X}; w = rng.standard_normal(d); return x, np.sin(9 * x @ w)", "w ="),
+        (f"{X}; i = rng.choice(d, 3, replace=False); return x, x[:, i].prod(1) * i[0]", "i ="),
+        (f"{X}; return x, x[:, 0] + rng.normal(size=n)", "return"),
+        (f"{X}; return x, x @ np.random.randn(d)", "@nstar"),
+        (f"{X}; return x, x[:, 0] / x[:, 0].std()", "@nstar"),
+        ("a = rng.standard_normal((n + 1, d)); return a[1:], a[1:] @ a[0]", "@nstar"),
+    ],
+)
+def test_a_teacher_that_changes_between_calls_is_caught_at_its_line(tmp_path, body, line, d):
+    path = with_body(tmp_path, body)
+    with pytest.raises(PluginError, match="target_rng") as fault:
+        prepare(recipe(path, d, kind="mine"))
+    assert line_of(path, line) in str(fault.value)
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint", "line"),
+    [
+        (f"{X}; return x", "a pair", "@nstar"),
+        (f"{X}; return x.T, x[:, 0]", r"x of shape \(4, 64\).*must be \(64, 4\)", "@nstar"),
+        (f"{X}; return x, x", r"y of shape \(64, 4\)", "@nstar"),
+        (f"{X}; return x, x[:, 0] * np.nan", "NaN", "@nstar"),
+        (f"{X}; return x, ['a'] * n", "real numbers", "@nstar"),
+        (f"{X}; return x, np.full(n, 0.1)", "constant target", "@nstar"),
+        (f"{X}; return x, x[:, 7]", "at d=4 raised IndexError", "return"),
+    ],
+)
+def test_other_mistakes_are_named(tmp_path, body, complaint, line):
+    path = with_body(tmp_path, body)
+    with pytest.raises(PluginError, match=complaint) as fault:
+        prepare(recipe(path, kind="mine"))
+    assert line_of(path, line) in str(fault.value)

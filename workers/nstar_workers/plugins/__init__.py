@@ -1,0 +1,1 @@
+"""Runs the models and tasks that plug-ins define."""

@@ -1,4 +1,4 @@
-# The arms of separation-no-prior.yaml, trained in full, with early dropping, and with early stopping.
+# The arms of separation-no-prior.yaml in full, with halving, and with stop_loss.
 name: less-work
 task: {kind: separation, noise: 0.1}
 dims: [8, 16, 32, 64]
@@ -17,12 +17,17 @@ arms:
   cnn-stop:
     model: *cnn
     training: {<<: *short, stop_loss: 0.004}
+  noiseless:
+    task: &noiseless {kind: separation}
+    model: *cnn
+    training: *short
+  noiseless-stop:
+    task: *noiseless
+    model: *cnn
+    training: {<<: *short, stop_loss: 1e-4}
   lcn:
     model: &lcn {<<: *cnn, kind: lcn}
     training: &long {<<: *short, steps: 4000}
   lcn-halving:
     model: *lcn
     training: {<<: *long, halving: {after: 0.125, keep: 0.5}}
-  lcn-stop:
-    model: *lcn
-    training: {<<: *long, stop_loss: 0.004}

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from nstar.errors import Problem
-from nstar.spec.base import Device, Model, Training
+from nstar.spec.base import Device, Model, Task, Training
 from nstar.spec.fields import Flag, PositiveOfD
+from nstar.spec.tasks import Sparse
 
 FOLDS = 5
 LASSO_PENALTIES = 30
@@ -42,3 +43,8 @@ class Linear(Model):
             return 3e-4 + drawing + 4e-10 * n * d * min(n, d)
         fits = 1 if self.penalty is not None else FOLDS * LASSO_PENALTIES
         return 1e-3 + drawing + fits * (2e-4 + 5e-9 * n * d)
+
+    def theory_exponent(self, task: Task) -> float | None:
+        if not (isinstance(task, Sparse) and task.function == "sum"):
+            return None
+        return 0.0 if self.method == "lasso" else 1.0

@@ -141,8 +141,14 @@ class Network(Model):
 
     def seeds_per_pack(self, training: Training) -> int:
         assert isinstance(training, GradientTraining)
-        fewest = min((left for _, left in training.rounds()), default=training.restarts)
-        return LANES // math.gcd(LANES, fewest * len(training.rates))
+
+        def lanes(seeds: int) -> float:
+            stages = training.stages()
+            return sum(share * LANES * math.ceil(seeds * nets / LANES) for share, nets in stages)
+
+        # The fewest that leave under a tenth of the lanes idle, as short jobs spread better.
+        busy = training.mean_candidates()
+        return next((seeds for seeds in (1, 2, 4, 8) if seeds * busy > 0.9 * lanes(seeds)), LANES)
 
     def disclosures(self) -> tuple[str, ...]:
         return (POOLING_PRIOR,) if self.init == "pooling" else ()

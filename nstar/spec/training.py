@@ -1,6 +1,7 @@
 """Training by gradient descent."""
 
 import math
+from itertools import pairwise
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator
@@ -65,7 +66,8 @@ class GradientTraining(Training):
     penalty: NonNegativeOfD = 0.0
     """The weight of the P-norm in the objective."""
     stop_loss: PositiveOfD | None = None
-    """End a trial at the first checkpoint where one of its nets has a running loss this low."""
+    """End a trial at the first checkpoint where one of its nets has a running loss this low.
+    Near `noise`^2 / 2 it also regularises, and so changes n*."""
     engine: Literal["auto", "fused", "batched", "triton", "module"] = "auto"
     """`auto` takes the fastest engine that can train the model on the worker's device."""
 
@@ -96,13 +98,16 @@ class GradientTraining(Training):
             share *= 2
         return found
 
+    def stages(self) -> list[tuple[float, int]]:
+        """Between rounds: the share of the steps, and how many nets a trial is then training."""
+        starts = [(0.0, self.restarts), *self.rounds(), (1.0, 0)]
+        return [
+            (end - start, left * len(self.rates)) for (start, left), (end, _) in pairwise(starts)
+        ]
+
     def mean_candidates(self) -> float:
         """How many nets a trial trains, averaged over its steps."""
-        mean, before = float(self.restarts), self.restarts
-        for share, left in self.rounds():
-            mean -= (before - left) * (1 - share)
-            before = left
-        return mean * len(self.rates)
+        return sum(share * nets for share, nets in self.stages())
 
     def at(self, d: int) -> Self:
         # The order of candidate rates means nothing, so it must not change a trial's key.

@@ -51,6 +51,21 @@ def test_halving_has_trials_of_its_own():
     assert recipe(restarts=4, halving={}).key != recipe(restarts=4).key
 
 
+@pytest.mark.parametrize(
+    ("training", "seeds"),
+    [
+        ({}, 16),
+        ({"restarts": 12}, 4),
+        ({"restarts": 4, "lr": [0.1, 0.01]}, 2),
+        ({"restarts": 32, "halving": {}}, 4),
+        ({"restarts": 1024, "halving": {}}, 1),
+    ],
+)
+def test_jobs_are_asked_to_hold_enough_seeds_to_fill_the_lanes(training, seeds):
+    given = recipe(**training)
+    assert given.model.seeds_per_pack(given.training) == seeds
+
+
 def test_only_the_pooling_prior_is_disclosed():
     assert "prior" in recipe().model.disclosures()[0]
     assert recipe(CNN).model.disclosures() == ()

@@ -107,7 +107,7 @@ class _Group:
         for i, ((n, seed), net) in enumerate(zip(self.trials, winners.tolist(), strict=True)):
             extras = {"diverged_candidates": float(diverged[i])}
             if not (finite[i] and np.isfinite(test_errors[i])):
-                records.append(_diverged(n, seed, extras))
+                records.append(diverged_record(n, seed, extras))
                 continue
             extras |= dict(zip(names, layers[i].tolist(), strict=True))
             extras["operator_norm"] = float(operator[i])
@@ -124,7 +124,7 @@ class _Group:
                 param_norm=float(layers[i].sum()),
                 seconds=0.0,
                 extras=extras,
-                trace=_trace(result, net, marks),
+                trace=trace_of(result, net, marks),
             )
             records.append(record)
         return records
@@ -179,7 +179,9 @@ class _Group:
                 result.params[rows], [self.data[i].x[:n] for i in used], dataset
             )
             labels = np.stack([self.data[i].y[:n] for i in used])[dataset]
-            objective = _loss(self.training, predicted, labels) + self.training.penalty * norm[rows]
+            objective = (
+                training_loss(self.training, predicted, labels) + self.training.penalty * norm[rows]
+            )
             broken[rows] = ~np.isfinite(objective)
             order = np.lexsort((objective, rows // candidates))  # NaN sorts last
             trials, firsts = np.unique(rows[order] // candidates, return_index=True)
@@ -216,14 +218,15 @@ def _float32(samples: Samples) -> Samples:
     return Samples(*(part.astype(np.float32, copy=False) for part in samples))
 
 
-def _loss(training: GradientTraining, predicted: Floats, labels: Floats) -> Floats:
+def training_loss(training: GradientTraining, predicted: Floats, labels: Floats) -> Floats:
+    """The mean loss, without the penalty, of each row of outputs that are already clipped."""
     squares = np.square(predicted.astype(np.float64) - labels)
     if training.loss_bound is not None:
         squares = np.minimum(squares, training.loss_bound * training.loss_bound)
     return squares.mean(axis=1) / 2
 
 
-def _trace(result: Race, net: int, marks: Sequence[int]) -> Trace:
+def trace_of(result: Race, net: int, marks: Sequence[int]) -> Trace:
     loss, norm = (values[net, : result.reached[net]] for values in (result.loss, result.norm))
     kept = np.flatnonzero(np.isfinite(loss) & np.isfinite(norm))
     return Trace(
@@ -233,7 +236,7 @@ def _trace(result: Race, net: int, marks: Sequence[int]) -> Trace:
     )
 
 
-def _diverged(n: int, seed: int, extras: dict[str, float]) -> TrialRecord:
+def diverged_record(n: int, seed: int, extras: dict[str, float]) -> TrialRecord:
     return TrialRecord(
         n=n,
         seed=seed,

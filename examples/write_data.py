@@ -1,4 +1,6 @@
-"""Write the files that cancer.yaml and digits.yaml read: python write_data.py [FOLDER]
+"""Write the files that cancer.yaml, rolled-digits.yaml and image-kernel.yaml read.
+
+    python write_data.py [FOLDER]
 
 The folder is nstar's data folder unless one is given. Both data sets ship with scikit-learn, and
 come from the UCI Machine Learning Repository:
@@ -22,8 +24,14 @@ def write_cancer(path: Path) -> None:
     table.to_csv(path, index=False)
 
 
+def write_digits(path: Path) -> None:
+    """1,797 images of 8 by 8 pixels, and the digit in each."""
+    digits = load_digits()
+    np.savez_compressed(path, x=digits.images / 16, y=digits.target)
+
+
 def write_rolled_digits(path: Path) -> None:
-    """1,797 images of 8 by 8 pixels, each rolled down by 0 to 7 rows; y is 1 for an odd digit."""
+    """The same images, each rolled down by 0 to 7 rows; y is 1 for an odd digit."""
     digits = load_digits()
     shifts = np.random.default_rng(0).integers(8, size=len(digits.images))
     x = [np.roll(image, rows, axis=0) for image, rows in zip(digits.images, shifts, strict=True)]
@@ -34,5 +42,6 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else load_settings().data_folder
     folder.mkdir(parents=True, exist_ok=True)
     write_cancer(folder / "cancer.csv")
+    write_digits(folder / "digits.npz")
     write_rolled_digits(folder / "rolled-digits.npz")
-    print(f"Wrote cancer.csv and rolled-digits.npz to {folder}")
+    print(f"Wrote cancer.csv, digits.npz and rolled-digits.npz to {folder}")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.path import Path
 from matplotlib.transforms import ScaledTranslation
 from numpy.typing import NDArray
@@ -164,8 +163,8 @@ def _draw_bounds(axes: Axes, series: Sequence[Series]) -> None:
             shift = ScaledTranslation(
                 step * (turn - (len(group) - 1) / 2) / 72, 0, axes.figure.dpi_scale_trans
             )
-            style = {"color": one.colour, "transform": axes.transData + shift, "clip_on": False}
-            axes.plot(d, value, marker=ARROWS[side], ms=30, mew=0.9, **style)
+            style: dict[str, Any] = {"color": one.colour, "transform": axes.transData + shift}
+            axes.plot(d, value, marker=ARROWS[side], ms=30, mew=0.9, clip_on=False, **style)
             axes.plot(d, value, marker=one.marker, ms=4.6, mfc="white", zorder=4, **style)
 
 
@@ -190,10 +189,7 @@ def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[_
         crowded = (np.hypot(*(np.array([p[-1] for p in paths]) - path[-1]).T) < LINE).sum() > 1
         if under.any() or crowded or abs(top - ideal) > LINE:
             left = margin + 0.2
-            x, y = margin + 0.1, figure.get_figheight() - top - LINE / 2
-            key = Line2D([x], [y], marker=one.marker, color=one.colour, ms=4.6)
-            key.set_transform(figure.dpi_scale_trans)
-            figure.add_artist(key)
+            figure.key([margin + 0.1], top + LINE / 2, marker=one.marker, color=one.colour, ms=4.6)
         for row, (text, style) in enumerate(name.lines):
             colour = one.colour if "weight" in style else INK
             figure.write(left, top + LINE * (row + 0.5), text, color=colour, **style)

@@ -20,6 +20,7 @@ from matplotlib import font_manager, patheffects
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import NullLocator
@@ -116,7 +117,12 @@ class Sheet(Figure):
 
     def write(self, left: float, top: float, text: str, **style: Any) -> None:
         across, down = self.get_size_inches()
-        self.text(left / across, 1 - top / down, text, **({"va": "center"} | style))
+        self.text(left / across, 1 - top / down, text, va="center", **style)
+
+    def key(self, lefts: Sequence[float], top: float, **style: Any) -> None:
+        """A sample of a line or a marker, outside the axes."""
+        heights = [self.get_figheight() - top] * len(lefts)
+        self.add_artist(Line2D(lefts, heights, transform=self.dpi_scale_trans, **style))
 
 
 def sheet(height: float, notes: Iterable[str]) -> Sheet:
@@ -150,7 +156,8 @@ def text_width(text: str, *, size: float, weight: str = "normal") -> float:
 
 def log_axis(axis: Axis, low: float, high: float, *, most: int = 6, at: Sequence[int] = ()) -> None:
     """Make the axis logarithmic from low to high, with ticks ``at`` those values if they fit."""
-    axis.axes.set(**{f"{axis.axis_name}scale": "log", f"{axis.axis_name}lim": (low, high)})
+    name = "x" if axis is axis.axes.xaxis else "y"
+    axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low, high)})
     ticks: list[float] = []
     for value in at:
         if not ticks or math.log(value / ticks[-1]) >= math.log(high / low) / most:

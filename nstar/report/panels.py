@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
 from nstar.report.canvas import FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet
 
@@ -112,8 +111,5 @@ def _key(figure: Sheet, styles: Mapping[int, dict[str, Any]], top: float) -> Non
     for place, (d, style) in enumerate(styles.items()):
         row, column = divmod(place, KEYS_IN_A_ROW)
         x, down = LEFT + column * step, top + row * KEY_ROW
-        y = figure.get_figheight() - down
-        key = Line2D([x, x + 0.08, x + 0.16], [y] * 3, markevery=[1], **(style | {"ms": 4.5}))
-        key.set_transform(figure.dpi_scale_trans)
-        figure.add_artist(key)
+        figure.key([x, x + 0.08, x + 0.16], down, markevery=[1], **(style | {"ms": 4.5}))
         figure.write(x + 0.19, down, str(d), size=7.5)

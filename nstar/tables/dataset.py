@@ -1,10 +1,9 @@
 """A user's data file as inputs and labels. The API measures it, and workers learn from it."""
 
 import io
-import re
 import zipfile
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -12,14 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nstar.errors import InputError
+from nstar.tables.features import MOST_CATEGORIES, column_values, identifies, one_hot
 from nstar.tables.limits import Limit
-from nstar.tables.numbers import MISSING, Numbers, Values, read_numbers
+from nstar.tables.numbers import Values, read_numbers
 from nstar.tables.reading import read_table
 from nstar.tables.table import Table, listed, name_key, quoted
-
-MOST_CATEGORIES = 100
-INDEX_NAME = re.compile(r"|unnamed: \d+|__index_level_\d+__|index|row|#", re.IGNORECASE)
-ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid))|.*[a-z]I[dD]")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -107,11 +103,11 @@ def _from_table(
     blocks, identifiers, encoded = [], [], []
     for column, numbers in zip(columns, inputs, strict=True):
         name = table.names[column]
-        values, is_text = _values(table, column, numbers)
-        if np.isnan(values).all() or (not features and _identifies(name, values, is_text)):
+        values, is_text = column_values(table, column, numbers)
+        if np.isnan(values).all() or (not features and identifies(name, values, is_text)):
             identifiers += [quoted(name)] if name else []
         elif is_text:
-            blocks.append(_one_hot(values, name))
+            blocks.append(one_hot(values, name))
             encoded.append(f"{quoted(name)} ({blocks[-1].shape[1]})")
             limit.check_shape(len(table), sum(block.shape[1] for block in blocks))
         else:
@@ -120,10 +116,10 @@ def _from_table(
         raise InputError(f"the table has no rows, or no feature besides {quoted(target)}")
     notes = []
     if identifiers:
-        notes.append(f"Left out as identifiers or empty: {listed(identifiers)}.")
+        notes.append(f"Left out as identifiers, free text or empty: {listed(identifiers)}.")
     if encoded:
         notes.append(f"Text columns became features of 0 or 1: {listed(encoded)}.")
-    values, is_text = _values(table, label, labels)
+    values, is_text = column_values(table, label, labels)
     y, classes = _labels(values, target, is_text, classify)
     return Dataset(x=np.hstack(blocks), y=y, classes=classes, notes=tuple(notes))
 
@@ -136,51 +132,13 @@ def _find(table: Table, name: str) -> int:
         raise InputError(f"{len(found)} columns are called {quoted(name)}; rename all but one")
     if not found:
         close = get_close_matches(name, table.names, n=1)
-        hint = f"did you mean {quoted(close[0])}?" if close else _has(table.names)
+        hint = (
+            f"did you mean {quoted(close[0])}?"
+            if close
+            else f"it has {listed(map(quoted, table.names))}"
+        )
         raise InputError(f"the table has no column {quoted(name)}; {hint}")
     return found[0]
-
-
-def _has(names: Collection[str]) -> str:
-    return f"it has {listed(map(quoted, names))}"
-
-
-def _values(table: Table, column: int, numbers: Numbers) -> tuple[Values, bool]:
-    """The numbers, or for text the rank of each cell among the distinct ones; NaN if missing."""
-    if numbers.unreadable.sum() <= np.count_nonzero(~np.isnan(numbers.values)):
-        reason = "in a column of numbers; correct or empty the cell, or `ignore` the column"
-        table.refuse(numbers.unreadable | np.isinf(numbers.values), column, reason)
-        return numbers.values, False
-    codes, texts = table.text(column)
-    # Among words, "none" and "-" are categories like any other.
-    absent = {
-        t for t in texts if re.fullmatch(MISSING, t.lower()) and t.lower() not in ("none", "-")
-    }
-    ranks = {text: rank for rank, text in enumerate(sorted(set(texts) - absent))}
-    return np.array([ranks.get(text, np.nan) for text in texts], dtype=np.float64)[codes], True
-
-
-def _identifies(name: str, values: Values, is_text: bool) -> bool:
-    """An identifier is no feature: in a file sorted by label, it gives the label away."""
-    if INDEX_NAME.fullmatch(name) and not (values % 1).any():
-        return True
-    distinct = len(np.unique(values))
-    if is_text:
-        return distinct > max(0.9 * len(values), 10)
-    counts_rows = values[0] in (0, 1) and bool((np.diff(values) == 1).all())
-    return counts_rows or (ID_NAME.fullmatch(name) is not None and distinct > 0.5 * len(values))
-
-
-def _one_hot(ranks: Values, name: str) -> Values:
-    count = int(np.nanmax(ranks)) + 1
-    if count > MOST_CATEGORIES:
-        raise InputError(
-            f"the text column {quoted(name)} has {count:,} different values, and the most is "
-            f"{MOST_CATEGORIES}; turn it into numbers, or add it to `ignore`"
-        )
-    if count <= 2:
-        return ranks[:, None]
-    return np.where(np.isnan(ranks)[:, None], np.nan, ranks[:, None] == np.arange(count))
 
 
 def _labels(

@@ -127,7 +127,7 @@ def _rows(data: bytes, separator: str) -> Iterator[Row]:
     try:
         for cells in reader:
             if cells and END in cells[-1]:
-                if cells != [END]:
+                if reader.line_num > line:
                     raise InputError(f"row {line}: a quote opens and is never closed")
                 return
             yield line, cells

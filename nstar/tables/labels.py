@@ -40,4 +40,4 @@ def _needs_mark(text: str) -> bool:
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", _COLOUR_CODE.sub("", text).strip())
+    return unicodedata.normalize("NFC", _COLOUR_CODE.sub("", text).replace("\u00a0", " ").strip())

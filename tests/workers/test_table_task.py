@@ -102,14 +102,14 @@ def test_identifiers_text_and_gaps_are_dealt_with_and_reported(frame):
         patient_id=np.arange(ROWS) * 3,
         name=[f"person {i}" for i in range(ROWS)],
         site=["north", "south", "none", "south"] * 100,
-        smoker=["yes", "no"] * 200,
+        smoker=["yes", "no", "Yes.", "NO"] * 100,
     )
     frame.loc[:4, "y"] = np.nan
     frame.loc[10:11, "a"] = np.nan
     accepted = admitted(frame)
     assert accepted.spec.task.shape.model_dump() == {"rows": 395, "features": 7, "classes": None}
     notices = " ".join(accepted.notices)
-    assert "identifiers or empty: 'patient_id', 'name'" in notices
+    assert "identifiers, free text or empty: 'patient_id', 'name'" in notices
     assert "'site' (3), 'smoker' (1)" in notices
     assert "want of 'y': 5" in notices
     assert "mean: 2" in notices
@@ -117,6 +117,17 @@ def test_identifiers_text_and_gaps_are_dealt_with_and_reported(frame):
     assert np.isfinite(source(frame, d=7).train(297).x).all()
     assert admitted(frame, missing="drop").spec.task.shape.rows == 393
     assert admitted(frame, features=["patient_id"]).spec.task.shape.features == 1
+
+
+def test_dates_and_numbers_with_a_unit_are_quantities(frame):
+    count = np.random.default_rng(0).integers(1, 9999, ROWS)
+    typed = frame.assign(
+        a=[f"${value:,}.50" for value in count],
+        b=[f"{value} kg" for value in count],
+        c=(np.datetime64("2000-01-01") + count).astype(str),
+    )
+    plain = frame.assign(a=count, b=count, c=count)
+    np.testing.assert_allclose(source(typed).train(300).x, source(plain).train(300).x)
 
 
 def test_the_content_is_part_of_the_key(frame):
@@ -174,6 +185,7 @@ def test_the_error_rate_counts_wrong_classes(frame):
         (lambda f: classes(f, 3), {"classify": False}, "is text"),
         (lambda f: classes(f, 2), {"noise": 0.1}, "task.noise: cannot be added to classes"),
         (lambda f: f.assign(y=1), {}, "never varies"),
+        (lambda f: f.assign(a="01/02/2024"), {}, "row 2: a is '01/02/2024', a date; write"),
         (lambda f: f[:5], {}, "has 5 usable rows"),
         (lambda f: f[["y"]], {}, "no feature besides 'y'"),
         (lambda f: f.assign(a=["<0.5", *f["a"][1:]]), {}, "row 2: a is '<0.5', in a column of num"),

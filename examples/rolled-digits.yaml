@@ -1,6 +1,6 @@
 # Odd or even? On digits rolled by a random number of rows, averaging over the 8 shifts saves samples.
 # First run `python write_data.py`. There is one d, so the result is the gain and not an exponent.
-name: digits
+name: rolled-digits
 task: {kind: table, file: rolled-digits.npz, standardize: false, test_rows: 500}
 dims: [64]
 samples: {min: 16, max: 1297}

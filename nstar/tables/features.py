@@ -1,0 +1,94 @@
+"""What one column of a user's data stands for: quantities, dates, categories or identifiers."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from nstar.errors import InputError
+from nstar.tables.numbers import MISSING, Numbers, Values, read_numbers
+from nstar.tables.table import Table, quoted
+
+MOST_CATEGORIES = 100
+INDEX_NAME = re.compile(r"|unnamed: \d+|__index_level_\d+__|index|row|#", re.IGNORECASE)
+ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid))|.*[a-z]I[dD]")
+OTHER_DATE = re.compile(r"(\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{4}|\d{4}/\d\d?/\d\d?)( .*)?")
+WITH_UNIT = re.compile(r"([$€£¥]?) ?([-+]?\d[\d., ]*?) ?([^\d.,\s]{0,10})")
+
+
+def column_values(table: Table, column: int, numbers: Numbers) -> tuple[Values, bool]:
+    """The column's values, NaN where missing, and whether they are the ranks of categories."""
+    if numbers.unreadable.sum() <= np.count_nonzero(~np.isnan(numbers.values)):
+        reason = "in a column of numbers; correct or empty the cell, or `ignore` the column"
+        table.refuse(numbers.unreadable | np.isinf(numbers.values), column, reason)
+        return numbers.values, False
+    codes, texts = table.text(column)
+    # Among words, "none" and "-" are categories like any other.
+    present = np.array(
+        [not re.fullmatch(MISSING, text) or text in ("none", "-") for text in map(str.lower, texts)]
+    )
+    words = [text for text, there in zip(texts, present, strict=True) if there]
+    if all(map(OTHER_DATE.fullmatch, words)):
+        reason = "a date; write dates as in 2024-01-31, or `ignore` the column"
+        table.refuse(present[codes], column, reason)
+    values = np.full(len(texts), np.nan)
+    for reading in (_days, _quantities):
+        if (read := reading(words)) is not None:
+            values[present] = read
+            return values[codes], False
+    values[present] = np.unique([*map(_category, words)], return_inverse=True)[1]
+    return values[codes], True
+
+
+def _days(words: Sequence[str]) -> Values | None:
+    """Only ISO dates, as 01/02/2024 has two readings."""
+    if not all(re.fullmatch(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?", word) for word in words):
+        return None
+    try:
+        return np.array(words, dtype="datetime64[ms]").astype(np.int64) / 86_400_000
+    except ValueError:
+        return None
+
+
+def _quantities(words: Sequence[str]) -> Values | None:
+    """Numbers that all have the same unit or currency beside them."""
+    found = [match for word in words if (match := WITH_UNIT.fullmatch(word))]
+    if len(found) < len(words) or len({match.group(1, 3) for match in found}) > 1:
+        return None
+    bare = pa.array([match[2] for match in found], pa.large_string())
+    try:
+        (numbers,) = read_numbers(Table([""], [bare], np.arange(len(bare))), [0])
+    except InputError:
+        return None
+    return None if numbers.unreadable.any() else numbers.values
+
+
+def _category(word: str) -> str:
+    """``Yes``, ``yes`` and ``YES.`` are one. In short codes, such as Aa and AA, case matters."""
+    word = unicodedata.normalize("NFKC", word).removesuffix(".")
+    return word.casefold() if len(word) > 2 or word.lower() == "no" else word
+
+
+def identifies(name: str, values: Values, is_text: bool) -> bool:
+    """An identifier is no feature: in a file sorted by label, it gives the label away."""
+    if INDEX_NAME.fullmatch(name) and not (values % 1).any():
+        return True
+    distinct = len(np.unique(values))
+    if is_text:
+        return distinct > max(0.9 * len(values), 10)
+    counts_rows = values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+    return counts_rows or (ID_NAME.fullmatch(name) is not None and distinct > 0.5 * len(values))
+
+
+def one_hot(ranks: Values, name: str) -> Values:
+    count = int(np.nanmax(ranks)) + 1
+    if count > MOST_CATEGORIES:
+        raise InputError(
+            f"the text column {quoted(name)} has {count:,} different values, and the most is "
+            f"{MOST_CATEGORIES}; turn it into numbers, or add it to `ignore`"
+        )
+    if count <= 2:
+        return ranks[:, None]
+    return np.where(np.isnan(ranks)[:, None], np.nan, ranks[:, None] == np.arange(count))

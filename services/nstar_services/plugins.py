@@ -98,7 +98,8 @@ class Watcher:
     def _watch(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):
             try:
-                if self._watched.edited():
+                # A command that took this service for dead has withdrawn what it offered.
+                if self._watched.edited() or not _watched(self._store).host:
                     self._reload()
             except Exception:
                 log.exception("Could not publish the plug-ins; trying again")

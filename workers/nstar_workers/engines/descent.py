@@ -10,6 +10,8 @@ from nstar.spec.training import GradientTraining
 from nstar_workers.engines.interface import Population
 from nstar_workers.engines.steps import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON, rate_factors
 
+LARGEST = torch.finfo(torch.float32).max
+"""torch refuses a setting that float32 cannot hold."""
 ROW_ALIGNMENT = 32
 """torch's CPU loops round a tensor's last few entries apart from the rest. Rows padded to this
 many entries have none, so a net's result does not depend on its place."""
@@ -28,7 +30,8 @@ def step_sizes(training: GradientTraining) -> NDArray[np.float32]:
 
 def bounded_residuals(training: GradientTraining, h: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Residuals within the bounds, and the slope in ``h`` of half their square."""
-    output_bound, loss_bound = training.output_bound, training.loss_bound
+    bounds = training.output_bound, training.loss_bound
+    output_bound, loss_bound = (bound and min(bound, LARGEST) for bound in bounds)
     residuals = slope = (h if output_bound is None else h.clamp(-output_bound, output_bound)) - y
     if loss_bound is not None:
         slope = slope.masked_fill(residuals.abs() > loss_bound, 0)
@@ -59,7 +62,7 @@ class Descent:
             length = gradient.square().sum(1, keepdim=True).sqrt_()
             gradient.mul_((training.clip_norm / (length + CLIP_EPSILON)).clamp_(max=1))
         if training.weight_decay:
-            gradient.add_(self.params, alpha=training.weight_decay)
+            gradient.add_(self.params, alpha=min(training.weight_decay, LARGEST))
         if training.optimizer == "adam":
             self.first_moment.lerp_(gradient, 1 - ADAM_BETAS[0])
             self.second_moment.lerp_(gradient.square_(), 1 - ADAM_BETAS[1])

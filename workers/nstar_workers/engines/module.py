@@ -29,6 +29,13 @@ LEAST_STACKED = 3
 """Nets so large that fewer fit in a cohort gain nothing from ``vmap``."""
 
 
+def reseed(seed: int) -> None:
+    """As ``torch.manual_seed``, which formats a stack trace for each kind of device not in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in module.named_parameters() if p.requires_grad}
 
@@ -75,7 +82,7 @@ def examine(build: Callable[[int], nn.Module], x: Tensor) -> Traits:
     singles, outputs = [build(0).train(), build(1).train()], []
     for module in singles:
         saved.clear()
-        torch.manual_seed(0)
+        reseed(0)
         with _vmap_settings(), torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
             outputs.append(module(x.clone()))
         outputs[-1].sum().backward()
@@ -86,7 +93,7 @@ def examine(build: Callable[[int], nn.Module], x: Tensor) -> Traits:
         modules = [build(0).train(), build(1).train()]
         params = torch.tensor(np.stack([flat_params(m) for m in modules]), device=x.device)
         stack = _Stack(modules, params)
-        torch.manual_seed(0)
+        reseed(0)
         with _vmap_settings():
             found = stack(torch.stack([x, x]))
             found.sum().backward()
@@ -137,7 +144,7 @@ class ModuleEngine:
         module, device = self._modules[instance].eval(), self._pool.x.device
         load(module, torch.tensor(params, device=device))
         size = int(np.clip(2**25 / max(1, self._traits.sample_bytes), 64, 4096))
-        torch.manual_seed(self._root_seed)
+        reseed(self._root_seed)
         parts = np.array_split(x, -(-len(x) // size))
         inputs = (torch.tensor(part, dtype=torch.float32, device=device) for part in parts)
         return np.concatenate([torch.atleast_1d(module(i)).float().cpu().numpy() for i in inputs])
@@ -214,7 +221,7 @@ class _ModuleCohort(Cohort):
             self._leaves = list(trainable(module).values())
 
     def take_steps(self, first: int, count: int) -> None:
-        torch.manual_seed(int(stream(self._root_seed, Purpose.FIT, first).integers(2**62)))
+        reseed(int(stream(self._root_seed, Purpose.FIT, first).integers(2**62)))
         with _vmap_settings() if self._stack else nullcontext():
             for step in range(count):
                 self._step(step)

@@ -18,7 +18,14 @@ from nstar_workers.datasets import Dataset
 from nstar_workers.engines.cohort import Pool
 from nstar_workers.engines.devices import memory_errors
 from nstar_workers.engines.interface import Population
-from nstar_workers.engines.module import ModuleEngine, Traits, examine, flat_params, trainable
+from nstar_workers.engines.module import (
+    ModuleEngine,
+    Traits,
+    examine,
+    flat_params,
+    reseed,
+    trainable,
+)
 from nstar_workers.engines.steps import checkpoints
 from nstar_workers.networks.learner import diverged_record, trace_of, training_loss
 from nstar_workers.networks.race import Race, race
@@ -77,7 +84,7 @@ class Builder:
             yield definition
 
     def build(self, definition: Definition, seed: int) -> nn.Module:
-        torch.manual_seed(seed)
+        reseed(seed)
         with global_seed(seed):
             module = definition(outputs=self.recipe.task.outputs())
             if not isinstance(module, nn.Module):

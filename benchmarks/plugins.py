@@ -1,0 +1,114 @@
+"""Time whole trials of a plug-in MLP on one core: ``python -m benchmarks.plugins``.
+
+The same instances take the same batches through ``vmap``, through nstar's path for modules that
+``vmap`` cannot run, and through an ordinary loop. Times are CPU time, after a first call.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+import nstar
+from benchmarks import ordinary
+from nstar.spec.training import GradientTraining
+from nstar.trials import Job, Recipe
+from nstar_workers.datasets import Dataset
+from nstar_workers.engines.steps import rate_factors
+from nstar_workers.jobs import run_job
+from nstar_workers.plugins import modules
+
+SHAPES = ((16, 16), (64, 32), (64, 128))
+"""d, and the width of the two hidden layers."""
+N = 512
+TOLERANCE = 0.01
+
+
+@nstar.model("benchmark-mlp")
+def mlp(d: int, width: int) -> nn.Module:
+    layers = nn.Linear(d, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(width, 1))
+
+
+def _recipe(d: int, width: int, steps: int) -> Recipe:
+    arm = {"model": {"kind": "benchmark-mlp", "width": width}, "training": {"steps": steps}}
+    task = {"kind": "sparse", "function": "sum", "coordinates": [0, 1], "noise": 0.1}
+    spec = {"name": "plug-ins", "task": task, "dims": [d], "arms": {"mlp": arm}}
+    return nstar.SweepSpec.model_validate(spec).recipe("mlp", d)
+
+
+def _ours(recipe: Recipe, seeds: int, *, stacked: bool) -> list[float]:
+    builder = modules.builder_of(recipe)
+    builder.traits = replace(builder.traits, stackable=stacked)
+    job = Job(recipe=recipe, trials=tuple((N, seed) for seed in range(seeds)))
+    return [record.test_error for record in run_job(job)]
+
+
+def _ordinary(recipe: Recipe, seeds: int) -> list[float]:
+    builder, training, errors = modules.builder_of(recipe), recipe.training, []
+    assert isinstance(training, GradientTraining)
+    for seed in range(seeds):
+        with builder.running() as definition:
+            module = builder.build(definition, modules.restart_seeds(recipe, seed, 1)[0])
+        dataset, lr = Dataset(recipe, seed), training.rates[0]
+        x, y = (torch.tensor(part, dtype=torch.float32) for part in dataset.train(N))
+        optimiser = ordinary.optimiser(training, module.parameters(), lr)
+        order = ordinary.batches(training, N, recipe.root_seed, "cpu")
+        for batch, factor in zip(order, rate_factors(training).tolist(), strict=True):
+            optimiser.param_groups[0]["lr"] = lr * factor
+            optimiser.zero_grad()
+            (nn.functional.mse_loss(module(x[batch])[:, 0], y[batch]) / 2).backward()
+            optimiser.step()
+        test = dataset.test()
+        with torch.no_grad():
+            predicted = module(torch.tensor(test.x, dtype=torch.float32))[:, 0].numpy()
+        errors.append(dataset.error(predicted, test.y))
+    return errors
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Print a Markdown table. Returns 1 if the contenders do not reach the same errors."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.plugins", description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seeds", type=int, default=24)
+    options = parser.parse_args(argv)
+    torch.set_num_threads(1)
+    few = min(4, options.seeds)  # one at a time, a trial costs the same however many there are
+    contenders: list[tuple[Callable[[Recipe, int], list[float]], int]] = [
+        (_ordinary, few),
+        (partial(_ours, stacked=False), few),
+        (partial(_ours, stacked=True), options.seeds),
+    ]
+    print(
+        f"Milliseconds of CPU time for one trial of {options.steps} steps, n={N}, batch 64, "
+        f"with {options.seeds} seeds in a job.\n\n"
+        "| MLP | Ordinary loop | One at a time | vmap | vmap's gain on each | Disagreement |\n"
+        "| --- | ---: | ---: | ---: | ---: | ---: |"
+    )
+    agreed = True
+    for d, width in SHAPES:
+        recipe, times, errors = _recipe(d, width, options.steps), [], []
+        for contender, seeds in contenders:
+            contender(_recipe(d, width, 2), seeds)
+            modules.builder_of(recipe)
+            started = time.process_time()
+            errors.append(contender(recipe, seeds)[:few])
+            times.append(1e3 * (time.process_time() - started) / seeds)
+        apart = np.median(np.abs(np.divide(errors, errors[0]) - 1), axis=1).max()
+        agreed &= bool(apart <= TOLERANCE)
+        gains = " and ".join(f"{slow / times[-1]:.1f}x" for slow in times[:-1])
+        cells = [f"d={d}, width {width}", *(f"{t:.3g}" for t in times), gains, f"{apart:.0e}"]
+        print("|", " | ".join(cells), "|", flush=True)
+    if not agreed:
+        print(f"The contenders' errors differ by more than {TOLERANCE:.0%}.", file=sys.stderr)
+    return int(not agreed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -63,7 +63,7 @@ services:
   mlflow:
     <<: *nstar
     command: >-
-      mlflow server --host 0.0.0.0 --port 5000 --workers 1
+      mlflow server --host 0.0.0.0 --port 5000 --workers 1 --uvicorn-opts=--no-access-log
       --backend-store-uri postgresql+psycopg://nstar@postgres:5432/mlflow
       --artifacts-destination /var/lib/mlflow
     environment:

@@ -101,7 +101,11 @@ class Command:
         return found
 
     def pid(self, name):
-        return until(lambda: self.find(name), what=f"a {name} process")[0].pid
+        def found():
+            assert self.process.poll() is None, self.log
+            return self.find(name)
+
+        return until(found, what=f"a {name} process")[0].pid
 
     def stop(self, number=signal.SIGTERM):
         """Signal it, wait for its end, and return its exit code."""

@@ -114,9 +114,9 @@ def node(
     guard_mlflow()  # for the jobs that are submitted to this node
     _require_ray_token()
 
-    # Left to itself, Ray finds its address by aiming a socket at a public name server.
+    # Left to itself, Ray takes the address on the route to a public name server.
     ip = given.node_ip_address or _own_address(None if head else given.address)
-    start = ["start", "--block", "--disable-usage-stats", f"--node-ip-address={ip}"]
+    start = ["start", "--block", "--log-color=false", f"--node-ip-address={ip}"]
     child = partial(Child, announce=announce)
     if head:
         require_port(ip, given.port, option="--port")
@@ -125,7 +125,9 @@ def node(
         announce(f"Other nodes join with: nstar node --address {settings.ray_address}")
     else:
         start += [f"--address={given.address}"]
-    children = [child("ray", module("ray.scripts.scripts", *start, *ray_args), settings)]
+    children = [
+        child("ray", module("nstar_services.supervisor.ray_start", *start, *ray_args), settings)
+    ]
     if head and dispatcher:
         children += [
             child("dispatcher", module("nstar_services.dispatcher"), settings),

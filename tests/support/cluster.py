@@ -53,8 +53,8 @@ class RayCluster:
     def start(self, *, cpus=0, gpus=0, env=None):
         return self._node(cpus, gpus, env, gcs_server_port=self._port)
 
-    def add_node(self, *, cpus=1, gpus=0, env=None):
-        return self._node(cpus, gpus, env, gcs_address=self.address)
+    def add_node(self, *, cpus=1, gpus=0, memory=None, env=None):
+        return self._node(cpus, gpus, env, memory=memory, gcs_address=self.address)
 
     def _node(self, cpus, gpus, env, **options):
         options |= {"num_cpus": cpus, "num_gpus": gpus, "temp_dir": str(self.folder)}

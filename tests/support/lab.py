@@ -3,15 +3,21 @@
 import json
 import sys
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 from nstar import SweepSpec
+from nstar.plugins.loading import load_apart, sources
 from nstar.settings import Settings
-from nstar_services import plugins
 from nstar_services.store import Store
 from tests.support.service import Command, environment, until
 
 PROBE = str(Path(__file__).with_name("probe.py"))
+
+
+@cache
+def _probe():
+    return load_apart(sources(PROBE))
 
 
 class Lab:
@@ -25,7 +31,8 @@ class Lab:
         )
         self._stack = ExitStack()
         self.store = self._stack.enter_context(Store.open(self.settings))
-        self._offer = None
+        for bundle in _probe().bundles:
+            self.store.publish(f"plugins/{bundle.sha256}", bundle.model_dump_json())
 
     def dispatcher(self, *arguments, **variables):
         command = [sys.executable, "-m", "nstar_services.dispatcher", *arguments]
@@ -33,10 +40,7 @@ class Lab:
         return self._stack.enter_context(started)
 
     def submit(self, spec):
-        if "probe" in json.dumps(spec) and self._offer is None:
-            plugins.publish(self.store, self.settings.model_copy(update={"plugins": PROBE}))
-            self._offer = plugins.published(self.store)
-        return self.store.submit(SweepSpec.parse(json.dumps(spec), plugins=self._offer)).id
+        return self.store.submit(SweepSpec.parse(json.dumps(spec), plugins=_probe().offer)).id
 
     def until(self, sweep_id, condition):
         """The first status that meets the condition."""
@@ -94,8 +98,17 @@ class Probe:
             **changes,
         }
 
+    def gpu_spec(self, tag, gpus):
+        task = {"kind": "probe", "folder": str(self.folder), "tag": tag}
+        arms = {"fcn": {"model": {"kind": "fcn", "widths": [2]}, "training": {"steps": 2}}}
+        sizes = {"dims": [1, 2, 3, 4], "samples": [8], "seeds": 1}
+        return self.spec(tag, task=task, arms=arms, resources={"gpus": gpus}, **sizes)
+
     def tell(self, order):
-        """``hang``, ``raise`` or ``die``; with ``-d16``, ``-n100`` or ``-TAG``, only there."""
+        """``refuse`` to be built, or ``hang``, ``raise`` or ``die`` in a fit.
+
+        With ``-d16``, ``-n100`` or ``-TAG`` appended, the last three apply only there.
+        """
         (self.folder / order).touch()
 
     def withdraw(self, order):

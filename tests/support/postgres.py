@@ -14,7 +14,7 @@ import pytest
 from tests.support.service import free_port, until
 
 
-def _programs():
+def programs():
     installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     found = installed[-1] if installed else shutil.which("initdb")
     if found is None:
@@ -27,7 +27,7 @@ class Postgres:
     """``with Postgres() as server:``, then ``server.new_database()`` for a URL."""
 
     def __init__(self):
-        self._programs = _programs()
+        self._programs = programs()
         # PostgreSQL refuses to run as root, and its user cannot enter pytest's folders.
         self._user = {"user": "nobody"} if os.geteuid() == 0 else {}
         self.folder = Path(tempfile.mkdtemp(prefix="nstar-pg-", dir="/tmp"))

@@ -12,20 +12,18 @@ from threadpoolctl import threadpool_info
 
 import nstar
 
-LEAST_N = 100
-"""A smaller training set is a worker's rehearsal, and not a trial."""
-
 
 @nstar.model("probe")
 class Probe:
     def __init__(self, folder: str, tag: str = "", seconds: float = 0.0):
         self.folder, self.tag, self.seconds = Path(folder), tag, seconds
+        if (self.folder / "refuse").exists():
+            raise ValueError("told to refuse")
 
     def fit(self, x, y):
         n, d = x.shape
-        if n >= LEAST_N:
-            self._record(n, d, hashlib.sha256(x.tobytes()).hexdigest()[:12])
-            self._obey(n, d)
+        self._record(n, d, hashlib.sha256(x.tobytes()).hexdigest()[:12])
+        self._obey(n, d)
         self.weights = np.linalg.lstsq(x, y, rcond=None)[0]
         return self
 
@@ -59,3 +57,11 @@ class Probe:
             raise ValueError("told to raise")
         if told("die"):
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+@nstar.task("probe")
+def probed_task(n, d, rng, folder: str, tag: str = ""):
+    """The same for a built-in model, which unlike an estimator can ask for a GPU."""
+    x = rng.standard_normal((n, d))
+    Probe(folder, tag).fit(x[:8], x[:8, 0])
+    return x, x[:, 0]

@@ -69,7 +69,7 @@ class Board:
         deadline = time.monotonic() + ADMISSION_SECONDS
         for header in sorted(self.arrivals.values(), key=lambda h: (-h.priority, h.number)):
             del self.arrivals[header.id]
-            with self._alone(header):
+            with self.alone(header):
                 if stored := self._queue.load(header.id):
                     sweep = Sweep(stored, self._queue)
                     if sweep.place(cluster_gpus):
@@ -82,7 +82,7 @@ class Board:
                 break
 
     @contextmanager
-    def _alone(self, header: Header) -> Iterator[None]:
+    def alone(self, header: Header) -> Iterator[None]:
         """A sweep that breaks the dispatcher's own code fails, and the others go on."""
         try:
             yield
@@ -101,7 +101,7 @@ class Board:
         """Advance the searches that can, write what has changed, and end what is complete."""
         touched, self._touched = self._touched, set()
         for sweep in touched:
-            with self._alone(sweep.header):
+            with self.alone(sweep.header):
                 sweep.advance()
                 for curve in sweep.curves.values():
                     if curve.missing:
@@ -168,7 +168,9 @@ class Board:
         if not isinstance(job := task.work, Job):
             task.curve.preparing = False
             if self._is_on(task.sweep):
-                self._prepared(task.sweep, task.curve, outcome)
+                with self.alone(task.sweep.header):
+                    self._prepared(task.sweep, task.curve, outcome)
+                self.settle()  # before another reply can pass the curve by, under a new key
             return
         self._ledgers[job.recipe.key].release(job.trials)
         if isinstance(outcome, Reply):
@@ -191,7 +193,6 @@ class Board:
             if curve.broken:
                 sweep.fail(curve, curve.hopeless({}))
         self.touch(sweep)
-        self.settle()  # before another reply can pass the curve by, under its new key
 
     def _commit(self, task: Task, job: Job, reply: Reply) -> None:
         task.curve.measured(job.trials, reply.seconds)

@@ -55,6 +55,7 @@ class Node:
     id: str
     cpus: float
     gpus: float
+    memory: float
 
 
 class Cluster:
@@ -138,7 +139,7 @@ class Cluster:
 
     def _survey(self) -> None:
         self.nodes = tuple(
-            Node(node["NodeID"], node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0))
+            Node(node["NodeID"], *(node["Resources"].get(r, 0) for r in ("CPU", "GPU", "memory")))
             for node in self._ray.nodes()
             if node["Alive"]
         )

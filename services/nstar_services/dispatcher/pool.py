@@ -20,8 +20,11 @@ from nstar_services.store import Store, Worker
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 1.5
+GRACE_SECONDS = 1.0
 """How long a job that nobody wants may run on. Most end sooner, and their worker stays warm."""
+
+SMALL_SHARE = 0.02
+"""A job that needs less of its node's memory is not worth planning for."""
 
 Ending = tuple[Task, Reply | Failure]
 
@@ -32,6 +35,7 @@ class Slot:
     gpus: float
     greeting: Ticket | None
     """None once it has arrived."""
+    node: str = ""
     host: str = ""
     pid: int = 0
     tasks: deque[tuple[Task, Ticket]] = field(default_factory=deque)
@@ -84,6 +88,17 @@ class Pool:
         cpus = sum(int(node.cpus) for node in nodes)
         return min(cpus, self._settings.workers or cpus)
 
+    def has_memory(self, slot: Slot, task: Task) -> bool:
+        """Whether the task fits beside the large ones on the slot's node. Alone, it always may."""
+        total = next(
+            (node.memory for node in self._cluster.nodes if node.id == slot.node), math.inf
+        )
+        neighbours = (s for s in self.slots if s.node == slot.node and s is not slot and s.tasks)
+        peaks = (max(other.memory for other, _ in s.tasks) for s in neighbours)
+        # Small jobs neither wait nor count, or a stream of them would starve a large one.
+        taken = sum(peak for peak in peaks if peak > total * SMALL_SHARE)
+        return not taken or task.memory <= max(total - taken, total * SMALL_SHARE)
+
     def shortage(self, gpus: float) -> str:
         """Why work that needs such a worker is not running."""
         unit = "GPU" if gpus else "CPU"
@@ -92,6 +107,8 @@ class Pool:
         if not self.capacity(gpus):
             return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
         if ready := self.ready(gpus):
+            if any(not slot.tasks and not slot.surplus for slot in ready):
+                return "needs memory that other jobs are using"
             plural = len(ready) > 1
             return f"{'all' if plural else 'the'} {unit} worker{'s are' if plural else ' is'} busy"
         if self._false_starts > 2:
@@ -161,7 +178,7 @@ class Pool:
 
     def _greet(self, slot: Slot, greeting: dict[str, Any]) -> None:
         slot.greeting, slot.host, slot.pid = None, greeting["host"], greeting["pid"]
-        self._false_starts = 0
+        slot.node, self._false_starts = greeting["node"], 0
         if greeting["version"] not in (None, __version__):
             fault = f"it has nstar {greeting['version']}, and the dispatcher has {__version__}"
         elif greeting["problem"]:

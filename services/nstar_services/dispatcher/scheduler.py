@@ -85,27 +85,36 @@ class Scheduler:
     def _task(self, sweep: Sweep, slot: Slot) -> Task | None:
         if sweep.pending[slot.gpus] <= 0:
             return None
-        curves = [c for c in sweep.curves.values() if c.missing and c.gpus == slot.gpus]
-        for curve in sorted(curves, key=self._urgency, reverse=True):
-            if not curve.prepared:
-                if not curve.preparing:
-                    return Task(sweep, curve, curve.recipe)
-                continue
-            ledger = self._board.ledger(curve)
-            if not (free := curve.free(ledger.held)):
-                continue
+        with self._board.alone(sweep.header):
+            curves = [c for c in sweep.curves.values() if c.missing and c.gpus == slot.gpus]
             left = self._seconds_left(sweep, curves)
-            trials = ledger.suspects(free, self._board.max_attempts)
-            trials = trials or curve.cut(free, self._budget(curve, left))
-            seconds = curve.seconds(curve.cost(trials))
-            task = Task(sweep, curve, Job(recipe=curve.recipe, trials=tuple(trials)), seconds)
-            if ledger.strikes.get(trials[0], 0) >= self._board.max_attempts:
-                self._board.give_up(task, trials, _TOO_MANY_RESTARTS)
-                continue
-            # The last jobs wait for whichever worker is free first.
-            others = len(self._pool.ready(slot.gpus)) - 1
-            return None if slot.tasks and others and left < seconds * (others + 1) else task
+            for curve in sorted(curves, key=self._urgency, reverse=True):
+                if not curve.prepared and not curve.preparing:
+                    return Task(sweep, curve, curve.recipe)
+                task = self._job(sweep, curve, left) if curve.prepared else None
+                if task and self._pool.has_memory(slot, task):
+                    # The last jobs wait for whichever worker is free first.
+                    workers = len(self._pool.ready(slot.gpus))
+                    last = slot.tasks and workers > 1 and left < task.seconds * workers
+                    return None if last else task
         return None
+
+    def _job(self, sweep: Sweep, curve: Curve, left: float) -> Task | None:
+        ledger, limit = self._board.ledger(curve), self._board.max_attempts
+        if not (free := curve.free(ledger.held)):
+            return None
+        trials = ledger.suspects(free, limit) or curve.cut(free, self._budget(curve, left))
+        task = Task(
+            sweep,
+            curve,
+            Job(recipe=curve.recipe, trials=tuple(trials)),
+            seconds=curve.seconds(curve.cost(trials)),
+            memory=curve.recipe.memory_bytes(max(trials)[0]) * (curve.recipe.device == "cpu"),
+        )
+        if ledger.strikes.get(trials[0], 0) >= limit:
+            self._board.give_up(task, trials, _TOO_MANY_RESTARTS)
+            return None
+        return task
 
     def _urgency(self, curve: Curve) -> tuple[bool, float]:
         """The longest trials first. A curve's first job may compile, which once is enough."""

@@ -1,6 +1,7 @@
 """A sweep under way: its search, its counters, and what is yet to be written of them."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from nstar.search import Outcome, asked_cells, expected_cells
 from nstar.spec.base import Device
-from nstar.spec.sweep import SampleRange, SweepSpec
+from nstar.spec.sweep import SampleRange
 from nstar.status import Fault, TrialCounts
 from nstar.trials import Cell, Recipe
 from nstar_services.dispatcher.curve import Curve
@@ -19,12 +20,12 @@ log = logging.getLogger(__name__)
 
 MOST_FAULTS = 20
 MOST_EVENTS = 500
+SMALLEST_GPU_SHARE = 1 / 32  # each worker is a process, with a CUDA context of its own
 NO_CUDA = "A worker had a GPU that torch cannot use, so trials ran on its CPU."
 
 
-def _can_use_gpu(spec: SweepSpec, arm: str) -> bool:
-    d, learner = spec.dims_of(arm)[0], spec.arms[arm]
-    return "cuda" in learner.model.at(d).devices(learner.training.at(d))
+def _at_any_d(message: str) -> str:
+    return re.sub(r"\bd=\d+", "d", message)
 
 
 class Sweep:
@@ -67,10 +68,10 @@ class Sweep:
         for arm in self._arms:
             gpus = self.spec.resources_of(arm).gpus
             if gpus == "auto":
-                if (usable := _can_use_gpu(self.spec, arm)) and cluster_gpus is None:
+                if cluster_gpus is None:
                     return False
-                gpus = float(usable and bool(cluster_gpus))
-            shares.append(gpus)
+                gpus = float(cluster_gpus > 0)
+            shares.append(gpus and max(gpus, SMALLEST_GPU_SHARE))
         self._placement["gpus"] = shares
         self._change().placement = self._placement
         each = ", ".join(f"{arm}: {gpus:g}" for arm, gpus in zip(self._arms, shares, strict=True))
@@ -101,7 +102,7 @@ class Sweep:
     def _curve(self, arm: str, d: int, effort: int) -> Curve:
         if (arm, d, effort) not in self.curves:
             gpus = self._placement["gpus"][self._arms[arm]]
-            device: Device = "cuda" if gpus and _can_use_gpu(self.spec, arm) else "cpu"
+            device: Device = "cuda" if gpus else "cpu"
             recipe = self.spec.recipe(arm, d, effort=effort, device=device)
             if settled := self._placement["engines"].get(f"{self._arms[arm]}/{d}/{effort}"):
                 recipe = replace(recipe, device=settled[0], engine=settled[1])
@@ -181,7 +182,7 @@ class Sweep:
         """Show a fault in the status. One that recurs at another d is shown once, for the arm."""
         fault = Fault(arm=curve.arm, d=curve.recipe.d, message=message, traceback=traceback)
         for index, known in enumerate(self._faults):
-            if (known.arm, known.message) == (fault.arm, message):
+            if (known.arm, _at_any_d(known.message)) == (fault.arm, _at_any_d(message)):
                 if known.d not in (None, fault.d):
                     self._faults[index] = known.model_copy(update={"d": None})
                     self._change().faults = self._faults

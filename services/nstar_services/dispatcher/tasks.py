@@ -18,6 +18,8 @@ class Task:
     work: Recipe | Job
     seconds: float = 0.0
     """How long it should take."""
+    memory: float = 0.0
+    """An estimate of its peak, in bytes."""
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     """Names a job's lease."""
     unwanted_since: float | None = None

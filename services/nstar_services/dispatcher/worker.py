@@ -55,6 +55,8 @@ def _prepare(recipe: Recipe, code: Sequence[str]) -> Reply:
         import torch
 
         if not torch.cuda.is_available():
+            if "cpu" not in recipe.model.devices(recipe.training):
+                raise NstarError("This engine needs a GPU, and torch cannot use the worker's.")
             return Reply()
     return Reply(recipe=prepare(recipe, code))
 

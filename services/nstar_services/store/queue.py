@@ -4,6 +4,7 @@ Every write is fenced three ways: by the lead, by the job's lease, and by the sw
 writer that has lost any of them changes nothing. Every write also bears repeating.
 """
 
+import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ from nstar_services.store.sweeps import ACTIVE, add_event, spec_of
 
 LEAD = "dispatcher"
 _MOST_PARAMETERS = 5000
+_MOST_MEMBERS = 50_000
+_WRITERS_TURN_SECONDS = 0.11  # SQLite's waiting writers look every 0.1 s
 
 
 class LeadLostError(NstarError):
@@ -306,8 +309,21 @@ class Queue(Transactional):
         self._fence(connection)
         connection.execute(delete(leases).where(leases.c.recipe == key, leases.c.job.is_(None)))
 
+    def save(self, updates: Sequence[Update]) -> None:
+        """A vast update is written in parts, with pauses in which other writers get their turn."""
+        for change in updates:
+            while len(change.members) > _MOST_MEMBERS:
+                part, change.members = (
+                    change.members[:_MOST_MEMBERS],
+                    change.members[_MOST_MEMBERS:],
+                )
+                self._save([Update(**vars(change) | {"members": part, "events": []})])
+                change.dropped = []
+                time.sleep(_WRITERS_TURN_SECONDS)
+        self._save(updates)
+
     @writes
-    def save(self, connection: Connection, updates: Iterable[Update]) -> None:
+    def _save(self, connection: Connection, updates: Iterable[Update]) -> None:
         self._fence(connection)
         for change in updates:
             _apply(connection, change)

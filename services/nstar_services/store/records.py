@@ -1,5 +1,6 @@
 """Trial records to rows, and rows to a sweep's table."""
 
+import math
 import struct
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,7 @@ def trial_row(recipe: str, record: TrialRecord) -> dict[str, Any]:
         "test_error": record.test_error,
         "param_norm": record.param_norm,
         "seconds": record.seconds,
-        "extras": {name: float(value) for name, value in record.extras.items()},
+        "extras": {name: float(v) for name, v in record.extras.items() if math.isfinite(v)},
         "trace": record.trace and pack(record.trace),
     }
 

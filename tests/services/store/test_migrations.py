@@ -16,6 +16,7 @@ from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 from nstar_services.store import Store, migrations, schema
 from nstar_services.store.database import Database, database_url
+from tests.services.store.releases.make import facts
 from tests.support.service import environment
 from tests.support.stored import fill, spec_of
 
@@ -61,15 +62,7 @@ def test_every_earlier_release_database_opens(store, release, tmp_path):
     store.restore(tmp_path / "nstar.db")
     with Store.open(Settings(home=tmp_path, database_url=None)) as in_place:
         for opened in (store, in_place):
-            assert opened.sweeps()[1] == len(expected)
-            for sweep, facts in expected.items():
-                study = opened.study(sweep)
-                assert (study.status.state, study.spec.name) == (facts["state"], facts["name"])
-                assert list(study.table["test_error"].dropna()) == facts["test_errors"]
-                exponents = {
-                    a: r.exponent.value for a, r in study.results.arms.items() if r.exponent
-                }
-                assert exponents == facts["exponents"]
+            assert {s.id: facts(opened.study(s.id)) for s in opened.sweeps()[0]} == expected
 
 
 def test_a_database_from_a_newer_release_is_refused_untouched(store, settings):

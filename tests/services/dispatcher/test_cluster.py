@@ -1,0 +1,128 @@
+"""A head and nodes in processes of their own, which join and leave."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import nstar
+from tests.support.cluster import RayCluster
+from tests.support.lab import Lab
+from tests.support.service import until
+from tests.support.sweeps import tiny_spec
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def head():
+    with RayCluster() as cluster:
+        cluster.start(env={"RAY_health_check_period_ms": "500"})
+        yield cluster
+
+
+@pytest.fixture
+def cluster(head):
+    yield head
+    for node in head.nodes[1:]:
+        head.kill(node)
+
+
+@pytest.fixture(scope="module")
+def lab(head, tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("lab"), NSTAR_IDLE_SECONDS="3", **head.env) as lab:
+        lab.dispatcher()
+        yield lab
+
+
+def waits_for(lab, sweep, words):
+    return lab.until(sweep, lambda status: words in (status.waiting_for or "")).waiting_for
+
+
+def test_nodes_join_mid_sweep_and_one_is_killed(cluster, lab, probe):
+    probe.tell("hang")
+    sweep = lab.submit(probe.spec(seeds=10))
+    waits_for(lab, sweep, "needs 1 CPU; the cluster has 0")
+    nodes = {}
+    for name in ("doomed", "spared"):
+        nodes[name] = cluster.add_node(env={"PROBE_NODE": name, "OMP_NUM_THREADS": "64"})
+        assert probe.first_fit(node=name)["threads"] == 1
+    cluster.kill(nodes["doomed"])
+    probe.withdraw("hang")
+    status = lab.wait(sweep)
+    assert (status.state, status.trials.done, status.faults) == ("succeeded", 40, ())
+    assert len(probe.fits(node="spared")) == 40
+    until(lambda: not nodes["spared"].find("worker"), what="the idle worker to leave")
+
+
+def test_whole_and_fractional_gpus_are_reserved_once_a_node_has_them(cluster, lab, probe):
+    probe.tell("hang")
+    whole = lab.submit(probe.gpu_spec("whole", 1))
+    waits_for(lab, whole, "needs 1 GPU; the cluster has 0")
+    node = cluster.add_node(cpus=1, gpus=2, env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    until(lambda: len(probe.fits()) == 2)
+    assert sorted(fit["gpus"] for fit in probe.fits()) == ["0", "1"]
+    probe.withdraw("hang")
+    assert lab.wait(whole).state == "succeeded"
+
+    probe.tell("hang")
+    halves = lab.submit(probe.gpu_spec("half", 0.5))
+    until(lambda: len(probe.fits(tag="half")) == 4)
+    assert sorted(fit["gpus"] for fit in probe.fits(tag="half")) == ["0", "0", "1", "1"]
+    probe.withdraw("hang")
+    assert lab.wait(halves).state == "succeeded"
+    until(lambda: not node.find("worker"), what="idle workers to give their GPUs back")
+
+
+def test_jobs_that_would_not_fit_in_memory_together_take_turns(cluster, lab, probe):
+    probe.tell("hang")
+    cluster.add_node(cpus=2, memory=100_000)  # each job's estimate is 68 kB
+    one = {"dims": [8], "samples": [200], "seeds": 1}
+    first = lab.submit(probe.spec("first", **one))
+    probe.first_fit()
+    second = lab.submit(probe.spec("second", **one))
+    waits_for(lab, second, "needs memory")
+    assert len(probe.fits()) == 1
+    probe.withdraw("hang")
+    assert {lab.wait(sweep).state for sweep in (first, second)} == {"succeeded"}
+
+
+def test_auto_takes_a_gpu_and_records_where_trials_really_ran(cluster, lab):
+    import torch
+
+    cluster.add_node(cpus=1, gpus=1)
+    until(lambda: lab.store.figures().gpus == 1)
+    status = lab.run(tiny_spec(dims=[8]))
+    assert status.state == "succeeded"
+    assert "GPUs for each worker: cnn: 1." in [e.message for e in lab.store.events(status.id)]
+    real = torch.cuda.is_available()
+    assert set(lab.store.table(status.id)["device"]) == {"cuda" if real else "cpu"}
+    assert any("torch cannot use" in notice for notice in status.notices) != real
+
+
+def test_a_node_with_another_nstar_is_refused_by_name(cluster, lab, probe, tmp_path):
+    other = shutil.copytree(Path(nstar.__file__).parent, tmp_path / "other" / "nstar")
+    with (other / "__init__.py").open("a") as module:
+        module.write('__version__ = "0.0.1"\n')
+    cluster.add_node(env={"PYTHONPATH": str(other.parent), "PROBE_NODE": "other"})
+    sweep = lab.submit(probe.spec())
+    reason = waits_for(lab, sweep, "refused")
+    assert f"it has nstar 0.0.1, and the dispatcher has {nstar.__version__}" in reason
+    cluster.add_node(env={"PROBE_NODE": "same"})
+    assert lab.wait(sweep).state == "succeeded"
+    assert {fit["node"] for fit in probe.fits()} == {"same"}
+
+
+def test_sweeps_wait_for_a_head_that_is_down_and_the_urgent_one_goes_first(tmp_path, probe):
+    with RayCluster() as cluster, Lab(tmp_path, **cluster.env) as lab:
+        first = lab.dispatcher()
+        sweeps = [lab.submit(probe.spec(str(i), priority=int(i == 19))) for i in range(20)]
+        waits_for(lab, sweeps[-1], f"Ray at {cluster.address} does not answer")
+        assert not lab.store.health()["workers"].up
+        assert first.stop() == 0
+        second = lab.dispatcher()
+        head = cluster.start(cpus=1)
+        assert {lab.wait(sweep).state for sweep in sweeps} == {"succeeded"}
+        assert {fit["tag"] for fit in probe.fits()[:12]} == {"19"}
+        cluster.kill(head)
+        assert second.process.wait(30) == 1

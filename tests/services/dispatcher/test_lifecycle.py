@@ -1,0 +1,125 @@
+"""Dispatchers that start, stop, die and take over."""
+
+import os
+import signal
+from collections import Counter
+
+import psutil
+import pytest
+
+from tests.support.lab import Lab
+from tests.support.postgres import Postgres
+from tests.support.service import alive, until
+from tests.support.sweeps import tiny_spec
+
+SEARCH = tiny_spec(samples={"min": 8, "max": 256}, root_seed=25)
+
+
+def test_one_worker_and_three_agree_and_a_repeat_needs_no_ray(lab, tmp_path):
+    with Lab(tmp_path, NSTAR_WORKERS="3") as three:
+        other, sweep = three.submit(tiny_spec()), three.submit(SEARCH)
+        assert three.dispatcher("--only", sweep).process.wait(240) == 0
+        alone = lab.run(SEARCH).id
+        assert three.measurements(sweep).equals(lab.measurements(alone))
+        assert three.store.results(sweep).arms["cnn"].thresholds == (
+            lab.store.results(alone).arms["cnn"].thresholds
+        )
+        assert three.store.status(other).trials.done == 0
+        assert not list((tmp_path / "home" / "ray").glob("session-*"))
+
+        again = three.submit(SEARCH)
+        repeat = three.dispatcher("--only", again, PYTHONPROFILEIMPORTTIME="1")
+        assert repeat.process.wait(240) == 0
+        status = three.store.status(again)
+        assert (status.state, status.trials.cached) == ("succeeded", status.trials.done)
+        assert "| nstar_services.dispatcher.cluster" in repeat.log
+        assert " ray\n" not in repeat.log
+
+
+def test_a_standby_takes_over_from_a_killed_leader_and_stops_cleanly(tmp_path, probe):
+    with Lab(tmp_path, NSTAR_WORKERS="1", NSTAR_LEASE_SECONDS="3600") as lab:
+        probe.tell("hang-d8")
+        sweep = lab.submit(probe.spec())
+        leader = lab.dispatcher()
+        probe.first_fit(d=8)
+        standby = lab.dispatcher()
+        until(lambda: "standing by" in standby.log)
+        assert not standby.find("raylet")
+        committed = lab.store.status(sweep).trials.done
+        orphans = leader.family()
+        leader.stop(signal.SIGKILL)
+        until(lambda: not alive(orphans), what="Ray to follow its driver")
+        probe.withdraw("hang-d8")
+        status = lab.wait(sweep)
+        assert committed
+        assert (status.state, status.trials.cached, len(probe.fits())) == ("succeeded", 0, 13)
+
+        probe.tell("hang")
+        unfinished = lab.submit(probe.spec("unfinished"))
+        probe.first_fit(tag="unfinished")
+        family = standby.family()
+        assert standby.stop() == 0
+        assert not alive(family)
+        assert lab.store.figures().jobs == 0
+        assert lab.store.status(unfinished).waiting_for == "no dispatcher is running"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "complaint"),
+    [
+        (["--only", "nothing"], {}, "There is no sweep 'nothing'"),
+        ([], {"RAY_ADDRESS": "ray://127.0.0.1:1"}, "must be the head's host:port"),
+    ],
+)
+def test_bad_input_ends_it_with_a_sentence(tmp_path, arguments, variables, complaint):
+    with Lab(tmp_path) as lab:
+        command = lab.dispatcher(*arguments, **variables)
+        assert command.process.wait(240) == 2
+        assert complaint in command.log
+        assert "Traceback" not in command.log
+
+
+@pytest.mark.slow
+def test_it_exits_when_its_ray_dies(tmp_path):
+    with Lab(tmp_path, NSTAR_WORKERS="1") as lab:
+        command = lab.dispatcher()
+        until(lab.workers)
+        family = command.family()
+        os.kill(command.pid("gcs_server"), signal.SIGKILL)
+        assert command.process.wait(30) == 1
+        assert "Ray has died" in command.log
+        assert not alive(family)
+
+
+@pytest.mark.slow
+def test_ten_cancellations_leave_no_process_and_no_memory_behind(lab, probe):
+    probe.tell("hang")
+    dispatcher, sizes = psutil.Process(lab.command.process.pid), []
+    for turn in range(10):
+        sweep = lab.submit(probe.spec(str(turn), seeds=1000))
+        worker = psutil.Process(probe.first_fit(tag=str(turn))["pid"])
+        lab.store.cancel(sweep)
+        until(lambda: not alive([worker]))  # noqa: B023
+        sizes.append(dispatcher.memory_info().rss)
+    assert sizes[-1] - sizes[1] < 10 * 2**20
+    assert len(lab.command.find("worker")) <= 1
+
+
+@pytest.mark.slow
+def test_postgresql_may_drop_connections_and_restart_mid_sweep(tmp_path, probe):
+    with (
+        Postgres() as postgres,
+        Lab(tmp_path, NSTAR_DATABASE_URL=postgres.new_schema(), NSTAR_WORKERS="2") as lab,
+    ):
+        sweep = lab.submit(probe.spec(seconds=0.03, seeds=100))
+        command = lab.dispatcher()
+        lab.until(sweep, lambda status: status.trials.done)
+        postgres.stop(signal.SIGINT)
+        until(lambda: "cannot be used" in command.log)
+        postgres.start()
+        until(lambda: postgres.drop_connections() and len(probe.fits()) >= 400)
+        status = lab.wait(sweep)
+        assert status.trials.model_dump() == {"done": 400, "cached": 0, "failed": 0, "pending": 0}
+        assert len(lab.store.table(sweep)) == 400
+        assert set(Counter(fit["trial"] for fit in probe.fits()).values()) == {1}
+        assert command.process.poll() is None

@@ -89,7 +89,9 @@ class Cluster:
         """Start Ray or join it, on the main thread. Ray replaces the handler of SIGTERM."""
         if self.address and not self._answers():
             raise UnavailableError(f"Ray at {self.address} does not answer")
-        guard_ray(self._settings, embedded=self.address is None)
+        # Given a loopback address, Ray would look for its own by a route to a public server.
+        local = not self.address or self.address.startswith(("127.", "localhost:", "[::1]"))
+        guard_ray(self._settings, embedded=local)
         import ray
 
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 
 from nstar.errors import NstarError
 from nstar.trials import Job, Recipe, TrialRecord
@@ -50,15 +51,20 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _prepare(recipe: Recipe, code: Sequence[str]) -> Reply:
-    if recipe.device == "cuda":
-        import torch
+def _has_cuda() -> bool:
+    if metadata.version("torch").endswith("+cpu"):
+        return False  # known without seconds of importing
+    import torch
 
-        if not torch.cuda.is_available():
-            if "cpu" not in recipe.model.devices(recipe.training):
-                raise NstarError("This engine needs a GPU, and torch cannot use the worker's.")
-            return Reply()
-    return Reply(recipe=prepare(recipe, code))
+    return torch.cuda.is_available()
+
+
+def _prepare(recipe: Recipe, code: Sequence[str]) -> Reply:
+    if recipe.device == "cpu" or _has_cuda():
+        return Reply(recipe=prepare(recipe, code))
+    if "cpu" not in recipe.model.devices(recipe.training):
+        raise NstarError("This engine needs a GPU, and torch cannot use the worker's.")
+    return Reply()
 
 
 def _run(job: Job, code: Sequence[str]) -> Reply:

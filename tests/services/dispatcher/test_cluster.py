@@ -124,5 +124,6 @@ def test_sweeps_wait_for_a_head_that_is_down_and_the_urgent_one_goes_first(tmp_p
         head = cluster.start(cpus=1)
         assert {lab.wait(sweep).state for sweep in sweeps} == {"succeeded"}
         assert {fit["tag"] for fit in probe.fits()[:12]} == {"19"}
+        assert "external connectivity" not in second.log
         cluster.kill(head)
         assert second.process.wait(30) == 1

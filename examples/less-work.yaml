@@ -21,7 +21,11 @@ arms:
     task: &noiseless {kind: separation}
     model: *cnn
     training: *short
-  noiseless-stop:
+  noiseless-stop-late:
+    task: *noiseless
+    model: *cnn
+    training: {<<: *short, stop_loss: 1e-6}
+  noiseless-stop-early:
     task: *noiseless
     model: *cnn
     training: {<<: *short, stop_loss: 1e-4}

@@ -51,6 +51,19 @@ def test_a_cnn_learns_separation_from_fewer_samples_than_an_lcn():
     assert median_error(trials(lcn, 600)) < 0.1
 
 
+def test_the_theorems_cnn_learns_from_a_balanced_start_and_not_from_torchs():
+    model = {
+        "kind": "cnn",
+        "channels": {"first": 4, "middle": 2, "last": 4},
+        "activations": {"first": "relu2", "middle": "relu", "last": "relu2"},
+    }
+    balanced, uniform = (
+        median_error(trials(recipe({**model, "init": init}, restarts=8), 512, seeds=6))
+        for init in ("balanced", "uniform")
+    )
+    assert balanced < 0.1 < 0.5 < uniform
+
+
 @pytest.mark.parametrize("shortcut", SHORTCUTS, ids=str)
 def test_a_result_does_not_depend_on_how_trials_are_grouped(shortcut, monkeypatch):
     given = recipe(restarts=5, lr=[0.003, 0.01], steps=320, **shortcut)

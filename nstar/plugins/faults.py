@@ -17,10 +17,14 @@ class PluginError(InputError):
     """A plug-in cannot be loaded, or has failed. Trying again would change nothing."""
 
 
+def function_of(definition: Callable[..., Any]) -> Any:
+    """The function that has the definition's parameters: for a class, its ``__init__``."""
+    return unwrap(definition.__init__ if isinstance(definition, type) else definition)  # type: ignore[misc]
+
+
 def place_of(definition: Callable[..., Any]) -> str:
     """Where a function or class is written, as a traceback would say it."""
-    function = unwrap(definition.__init__ if isinstance(definition, type) else definition)  # type: ignore[misc]
-    if code := getattr(function, "__code__", None):
+    if code := getattr(function_of(definition), "__code__", None):
         return f'File "{code.co_filename}", line {code.co_firstlineno}'
     return getattr(definition, "__qualname__", repr(definition))
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from nstar.plugins.faults import function_of
 from nstar.plugins.offer import Description
 from nstar.plugins.registry import Registration
 from nstar.spec.fields import Section
@@ -67,9 +68,7 @@ def _evaluated(registration: Registration, annotation: Any) -> Any:
     # One at a time, since those of other parameters may name what only a type checker imports.
     if not isinstance(annotation, str):
         return annotation
-    definition: Any = registration.definition
-    function = inspect.unwrap(definition.__init__ if isinstance(definition, type) else definition)
-    return eval(annotation, getattr(function, "__globals__", {}))
+    return eval(annotation, getattr(function_of(registration.definition), "__globals__", {}))
 
 
 def _annotation(registration: Registration, parameter: inspect.Parameter) -> Any:

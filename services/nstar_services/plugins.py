@@ -68,7 +68,7 @@ def publish(store: Store, settings: Settings) -> None:
 
 def code_for(store: Store, recipe: Recipe) -> tuple[str, ...]:
     """What a worker needs in order to run the recipe's plug-ins."""
-    sections = (recipe.task, recipe.model)
+    sections: tuple[object, ...] = (recipe.task, recipe.model)
     hashes = {section.plugin.sha256 for section in sections if isinstance(section, Plugged)}
     found = []
     for sha256 in hashes:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from nstar.spec.training import GradientTraining
 from nstar_workers.engines.descent import Descent, step_sizes
-from nstar_workers.engines.devices import memory_errors
+from nstar_workers.engines.devices import flushed_denormals, memory_errors
 from nstar_workers.engines.interface import Indices, Population, Progress
 from nstar_workers.engines.steps import batch_order
 from nstar_workers.tasks.source import Samples
@@ -131,6 +131,7 @@ def train_in_cohorts(
     edges = (start, *checkpoints)
 
     @memory_errors()
+    @flushed_denormals()
     def run(rows: Indices, first: int) -> int:
         """Train until some net stops, and say how many checkpoints are then behind."""
         cohort = cohort_of(after.take(rows))

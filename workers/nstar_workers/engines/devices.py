@@ -34,6 +34,16 @@ def memory_errors() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """The moments of a dead unit decay into denormal numbers, on which many CPUs are slow."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
 class Replayed:
     """Calls ``step``; after the first few calls, by replaying a CUDA graph of it.
 

@@ -1,4 +1,5 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# Triton reads annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """The training loop of one net, as one Triton program.
 
 The program's threads pass values to each other through global memory that is the net's alone,

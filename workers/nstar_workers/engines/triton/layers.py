@@ -1,4 +1,5 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# Triton reads annotations as argument types, so only constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """The three products of one stage, on one block of ``S`` samples of one net.
 
 Each works through tiles ``[results, terms, samples]`` of at most ``TILE`` entries, in float32

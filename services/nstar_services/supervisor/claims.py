@@ -74,7 +74,7 @@ def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
         while not _lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 raise UnavailableError(
-                    f"nstar is already running on NSTAR_HOME ({settings.home}), at"
+                    f"`nstar {role}` is already running on NSTAR_HOME ({settings.home}), at"
                     f" {claimed_url(settings, role)}. Use it, stop it, or set another NSTAR_HOME."
                 )
             time.sleep(0.02)

@@ -74,7 +74,7 @@ class _Layout:
         arms = {}
         if results is not None:
             arms = {label: results.arms.get(label, ArmResults()) for label in self._spec.arms}
-        tags = {"nstar.state": self._status.state}
+        tags: dict[str, str] = {"nstar.state": self._status.state}
         scalars: list[Point] = []
         if study is not None:
             for label, arm in arms.items():

@@ -100,6 +100,8 @@ def _write(backend: Backend, experiment: str, run: Run, found: Mapping[Place, St
         _write(backend, experiment, replace(child, tags={**child.tags, _PARENT: stored.id}), found)
 
     if not current:
+        if run.status == "KILLED":  # whoever pressed Ctrl-C may not wait for the figures
+            backend.set_status(stored.id, run.status, run.ended)
         if run.files is not None:
             backend.upload(stored, run.files())
         backend.log(stored.id, tags={_DIGEST: digest})

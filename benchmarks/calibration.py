@@ -4,13 +4,14 @@ import argparse
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.simulated import TARGET, Scenario, power_law, simulate
-from nstar.results import Estimate, Results
+from nstar.results import ArmResults, Estimate, Results
 from nstar.statistics.analysis import analyse
 
 LEAST_COVERAGE = 0.92
@@ -92,12 +93,11 @@ class Calibration:
 def calibrate(scenario: Scenario, studies: int, seed: int = 0) -> Calibration:
     rng = _generator(scenario, seed)
     exponents, covered, censored, dropped, poor = [], [], [], [], []
-    for _ in range(studies):
-        truth = rng.uniform(0.2, 1.4)
-        results, n_stars = _study(scenario, {"arm": power_law(truth)}, rng)
-        arm = results.arms["arm"]
+    truths = rng.uniform(0.2, 1.4, studies).tolist()
+    found = _single_arms(scenario, [power_law(truth) for truth in truths], rng)
+    for truth, (arm, n_stars) in zip(truths, found, strict=True):
         exponents.append((arm.exponent, truth))
-        for threshold, n_star in zip(arm.thresholds, n_stars["arm"], strict=True):
+        for threshold, n_star in zip(arm.thresholds, n_stars, strict=True):
             if not threshold.censored:
                 covered.append((threshold.low or 0) <= n_star <= (threshold.high or math.inf))
         kept = np.log([(t.d, t.n) for t in arm.thresholds if not t.censored])
@@ -133,7 +133,7 @@ def calibrate_pairs(scenario: Scenario, studies: int, seed: int = 0) -> tuple[Sc
 def verdicts(scenario: Scenario, law: str, studies: int, seed: int = 0) -> Counter[str]:
     """How often each law is named."""
     rng = _generator(scenario, seed)
-    return Counter(_study(scenario, {law: LAWS[law]}, rng)[0].arms[law].law for _ in range(studies))
+    return Counter(arm.law for arm, _ in _single_arms(scenario, [LAWS[law]] * studies, rng))
 
 
 def _generator(scenario: Scenario, seed: int) -> np.random.Generator:
@@ -145,6 +145,19 @@ def _study(
 ) -> tuple[Results, dict[str, list[float]]]:
     table, n_stars = simulate(scenario, laws, rng)
     return analyse(table, target_error=TARGET, statistic=scenario.statistic), n_stars
+
+
+def _single_arms(
+    scenario: Scenario, laws: list[Callable[[int], float]], rng: np.random.Generator
+) -> Iterator[tuple[ArmResults, list[float]]]:
+    """Independent studies. Several go into one table for speed: no arm affects another."""
+    for first in range(0, len(laws), 8):
+        named = {str(first + k): law for k, law in enumerate(laws[first : first + 8])}
+        drawn = [simulate(scenario, {name: law}, rng) for name, law in named.items()]
+        table = pd.concat([table for table, _ in drawn])
+        results = analyse(table, target_error=TARGET, statistic=scenario.statistic)
+        for name, (_, n_stars) in zip(named, drawn, strict=True):
+            yield results.arms[name], n_stars[name]
 
 
 def _row(*cells: str | float) -> None:

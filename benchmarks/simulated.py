@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class Scenario:
     searched: bool = False
     """Keep only the cells that the search asks for, and not every rung within 8x of n*."""
 
+    @cached_property
     def true_factor(self) -> float:
         """n* for infinitely many seeds, over the law's value."""
         spread = float(np.hypot(RATE * SEED_SPREAD, NOISE))
@@ -68,7 +70,7 @@ def simulate(
     blocks, truths = [], {}
     for arm, law in laws.items():
         centres = [law(d) * np.exp(rng.normal(0, scenario.scatter)) for d in scenario.dims]
-        truths[arm] = [centre * scenario.true_factor() for centre in centres]
+        truths[arm] = [centre * scenario.true_factor for centre in centres]
         cap = round(scenario.cap * law(scenario.dims[-1])) if scenario.cap else 2**30
         for d, centre in zip(scenario.dims, centres, strict=True):
             sizes = np.array([n for n in ladder(1, cap) if min(centre, cap) / 8 <= n <= 8 * centre])
@@ -80,7 +82,7 @@ def simulate(
             blocks.append((np.full(n.size, arm), np.full(n.size, d), n, seed, errors))
     columns = (np.concatenate(parts, axis=None) for parts in zip(*blocks, strict=True))
     names = ("arm", "d", "n", "seed", "test_error")
-    return pd.DataFrame(dict(zip(names, columns, strict=True))).dropna(), truths
+    return pd.DataFrame(dict(zip(names, columns, strict=True))), truths
 
 
 def _errors(

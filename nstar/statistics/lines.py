@@ -154,7 +154,9 @@ def _solve(
         if steps_left:
             weight = np.where(bound, np.clip(hazard * (hazard - z), 1e-15, 1), weight)
             response = np.where(bound, line + residual / np.where(bound, weight, 1), points.y)
-            scatter = np.maximum(np.sqrt(squares / np.maximum(groups.sum(weight) - 2, 1)), least)
+            # The likelihood's own variance. Taking off two degrees of freedom here would let the
+            # bounds and the scatter inflate each other.
+            scatter = np.maximum(np.sqrt(squares / np.maximum(groups.sum(weight), 1)), least)
     return weight, slope, intercept, squares
 
 

@@ -57,17 +57,17 @@ def test_bounds_enter_by_the_censored_likelihood(n_stars):
     x, y = np.log([(t.d, t.n) for t in arm.thresholds]).T
     side = np.array([{"above": 1, "below": -1, None: 0}[t.censored] for t in arm.thresholds])
 
-    def best_line(scatter):
-        def cost(line):
-            z = (y - line[0] - line[1] * x) / scatter
-            return np.sum(z[side == 0] ** 2) / 2 - np.sum(stats.norm.logsf((side * z)[side != 0]))
+    def cost(parameters):
+        intercept, slope, log_scatter = parameters
+        law = stats.norm(0, math.exp(log_scatter))
+        residual = y - intercept - slope * x
+        return (
+            -law.logpdf(residual[side == 0]).sum() - law.logsf((side * residual)[side != 0]).sum()
+        )
 
-        return optimize.minimize(cost, [0, 1], method="Nelder-Mead", tol=1e-10).x
-
-    # For the scatter at which the likelihood gives this slope, it must give the intercept too.
-    scatter = optimize.brentq(lambda s: best_line(s)[1] - arm.exponent.value, 0.02, 3)
-    assert best_line(scatter)[0] == pytest.approx(math.log(arm.prefactor), abs=1e-4)
-    assert arm.exponent.value > np.polyfit(x, y, 1)[0]
+    intercept, slope, _ = optimize.minimize(cost, [0, 1, 0]).x
+    assert arm.exponent.value == pytest.approx(slope, abs=1e-4)
+    assert math.log(arm.prefactor) == pytest.approx(intercept, abs=1e-3)
 
 
 def test_one_measured_d_gives_no_exponent():

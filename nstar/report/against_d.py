@@ -142,9 +142,10 @@ def _draw(axes: Axes, series: Series) -> None:
     for turn, (name, guide) in enumerate(series.guides.items()):
         points = list(guide.items())
         axes.plot(*zip(*points, strict=True), color=colour, marker="_", **DOTTED)
-        # Guides often run close together, so their names take turns along them.
-        at = points[(len(points) // 2 - turn) % len(points)]
-        axes.annotate(name, at, xytext=(-3, 4), textcoords="offset points", ha="right", size=7.5)
+        # Guides often run close together, so their names stand on alternate sides.
+        at = np.exp(np.log(points[:2]).mean(axis=0))
+        offset = (4, -9) if turn % 2 else (-12, 4)
+        axes.annotate(name, tuple(at), xytext=offset, textcoords="offset points", size=7.5)
     bars = [(point.low or point.value, point.high or point.value) for point in known]
     axes.vlines(d, *np.reshape(bars, (-1, 2)).T, color=colour, lw=1.1)
     axes.plot(d, value, series.marker, color=colour, ms=5.2, mec="white", mew=0.5, zorder=3)

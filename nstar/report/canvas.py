@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any, Literal
 
 import matplotlib.style
@@ -155,14 +156,15 @@ def text_width(text: str, *, size: float, weight: str = "normal") -> float:
 
 
 def log_axis(axis: Axis, low: float, high: float, *, most: int = 6, at: Sequence[int] = ()) -> None:
-    """Make the axis logarithmic from low to high, with ticks ``at`` those values if they fit."""
+    """Make the axis logarithmic from low to high, with ticks ``at`` those counts if they fit."""
     name = "x" if axis is axis.axes.xaxis else "y"
     axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low, high)})
-    ticks: list[float] = []
-    for value in at:
-        if not ticks or math.log(value / ticks[-1]) >= math.log(high / low) / most:
-            ticks.append(value)
-    ticks = ticks or _round_numbers(low, high, most)
+    least_gap = (high / low) ** (1 / most)
+    ticks: Sequence[float] = at or _round_numbers(low, high, most)
+    if any(after / before < least_gap for before, after in pairwise(at)):
+        powers = range(math.ceil(math.log2(low)), math.floor(math.log2(high)) + 1)
+        ticks = [2**p for p in powers[:: math.ceil(math.log2(least_gap))]]
+        ticks = ticks if len(ticks) > 2 else [at[0], at[-1]]
     axis.set_minor_locator(NullLocator())
     axis.set_ticks(ticks, [f"{tick:.0f}" if at else _tick(tick) for tick in ticks])
 

@@ -14,6 +14,7 @@ from nstar.spec.sweep import SweepSpec
 from nstar.trials import Trace
 
 MOST_ARMS = 64
+SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉", "_")
 BOUND_NOTE = "Arrows: the value is only a bound."
 
 
@@ -113,9 +114,9 @@ def _theory_gains(spec: SweepSpec, pair: Comparison) -> dict[str, dict[int, floa
         if slow.task != fast.task:
             continue
         for name, value in fast.model.theory_gains(gain.d, fast.task, slow.model).items():
-            guides[name][gain.d] = value
+            guides[name.translate(SUBSCRIPTS)][gain.d] = value
         for name, value in slow.model.theory_gains(gain.d, slow.task, fast.model).items():
-            guides[f"1/{name}"][gain.d] = 1 / value
+            guides[f"1/{name.translate(SUBSCRIPTS)}"][gain.d] = 1 / value
     return guides
 
 

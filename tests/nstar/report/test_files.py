@@ -4,6 +4,7 @@ import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -73,6 +74,15 @@ def test_the_figure_draws_the_estimates(study):
     assert pytest.approx(arm.theory_exponent) in slopes
     bars = [bar.tolist() for bars in axes.collections for bar in bars.get_segments()]
     assert all([[t.d, t.low], [t.d, t.high]] in bars for t in arm.thresholds)
+
+
+def test_the_gains_figure_draws_what_theory_predicts():
+    spec = SweepSpec.load(Path(__file__).parents[3] / "examples/invariance.yaml")
+    table = made_up_trials({"plain": 1.5, "invariant": 0.5}, dims=(4, 8), seeds=2)
+    study = Study(results=fit(table, target_error=0.1), table=table, spec=spec)
+    gains = figures(study)["gains"]
+    assert {"|G|", "R₃"} <= set(texts(gains))
+    assert [[4, 4], [8, 8]] in [line.get_xydata().tolist() for line in gains.axes[0].lines]
 
 
 def test_a_bound_is_an_arrow_that_points_to_the_truth():

@@ -8,29 +8,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
 from benchmarks import warm
 from nstar import SweepSpec
 from tests.support.service import NSTAR, environment
 
 STUDY = Path(__file__).parents[1] / "examples" / "separation.yaml"
-
-
-def _table(path: Path, rows: int) -> Path:
-    """A made-up study of two arms, 5 dims and 10 sizes, with as many seeds as fill the rows."""
-    axes = {
-        "arm": ["a", "b"],
-        "d": 2 ** np.arange(3, 8),
-        "rung": range(10),
-        "seed": range(rows // 100),
-    }
-    table = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(index=False)
-    table["n"] = (4 * table.d * 2 ** (table.pop("rung") / 2)).round().astype(int)
-    noise = np.random.default_rng(0).lognormal(0, 0.3, len(table))
-    table.assign(test_error=2 * table.d / table.n * noise).to_csv(path, index=False)
-    return path
 
 
 def _row(name: str, home: Path, *arguments: object) -> None:
@@ -61,9 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             _row(f"`nstar run`, 32 trials, {state}", folder / "tiny", "run", folder / "tiny.yaml")
         for state in ("a new `NSTAR_HOME`", "again"):
             _row(f"`nstar run` of the separation study, {state}", folder / "study", "run", STUDY)
-        for rows in (10_000, 1_000_000):
-            table = _table(folder / "trials.csv", rows)
-            _row(f"`nstar fit`, {rows:,} rows", folder, "fit", table, "--target-error", 0.1)
     with warm.service(2) as served, warm.memory_samples(served.command.process.pid) as memory:
         seconds, _ = warm.timed(served, SweepSpec.load(STUDY))
     print(f"| The separation study posted to `nstar serve` | {seconds:.2f} | {max(memory):.2f} |")

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nstar.plans import Plan
-from nstar.results import Estimate, Results, Threshold
+from nstar.results import Comparison, Estimate, Results, Threshold
 from nstar.status import Status
 
 MOST_COMPARISONS = 15
@@ -91,12 +91,12 @@ def results_view(results: Results) -> RenderableType:
         "",
         exponents(results),
     ]
-    compared = [pair for pair in results.comparisons if pair.difference]
-    if compared:
-        rows = ((" - ".join(c.arms), *_estimate(c.difference)) for c in compared[:MOST_COMPARISONS])
-        parts += ["", _table("Arms", ">Difference", "95% interval", rows=rows)]
-    if len(compared) > MOST_COMPARISONS:
-        parts.append(_text(f"The other {len(compared) - MOST_COMPARISONS} pairs are in --json."))
+    if compared := results.comparisons[:MOST_COMPARISONS]:
+        rows = ((*pair.arms, *_estimate(pair.difference), _gains(pair)) for pair in compared)
+        headings = ("Arm", "Against", ">Difference of exponents", "95% interval", "Ratio of n*")
+        parts += ["", _table(*headings, rows=rows)]
+    if (more := len(results.comparisons) - MOST_COMPARISONS) > 0:
+        parts.append(_text(f"The other {more} pairs are in --json."))
     priors: dict[str, list[str]] = {}
     for label, arm in results.arms.items():
         for prior in arm.priors:
@@ -104,6 +104,12 @@ def results_view(results: Results) -> RenderableType:
         parts += (_text(f"\n{label}: {w.code}: {w.message}", "yellow") for w in arm.warnings)
     parts += (_text(f"\n{', '.join(labels)}: {prior}") for prior, labels in priors.items())
     return Group(*parts)
+
+
+def _gains(pair: Comparison) -> str:
+    signs = {"above": "> ", "below": "< ", None: ""}
+    ends = dict.fromkeys(pair.gains[:1] + pair.gains[-1:])
+    return ", ".join(f"{signs[at.censored]}{_size(at.value)} at d={at.d}" for at in ends)
 
 
 def _norm(norm: float | None) -> str:

@@ -57,6 +57,10 @@ def run(
             session.flush(seconds=5)
             raise typer.Exit(1) from None
         _deliver(store, sweep_id, folder or settings.home / "reports" / sweep_id, as_json=as_json)
+        if store.status(sweep_id).mlflow_backlog:
+            mlflow = store.health()["mlflow"]
+            why = "" if mlflow.up else f" ({mlflow.detail})"
+            say(f"Waiting up to {settings.flush_seconds:g} s for MLflow{why}.")
         if not session.flush():
             say(f"MLflow is behind, and `nstar ui` will catch it up. {session.mlflow_problem}")
         elif link := store.status(sweep_id).links.mlflow:

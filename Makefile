@@ -31,7 +31,7 @@ docs: $(VENV)/.developer
 	$(BIN)/python docs/reference.py
 
 # Pins what is installed. torch's local suffix is dropped, so that any build of it will do.
-constraints: $(VENV)/.developer
+constraints:
 	{ echo "# The versions tested. Written by \`make constraints\`."; \
 	  $(BIN)/python -m pip list --format freeze --exclude nstar --exclude pip | sed 's/+.*//'; \
 	} > constraints.txt

@@ -30,7 +30,7 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=lambda: Path.home() / ".nstar")
     """Holds all embedded state: the database, MLflow's store, compiled code and logs."""
     url: str | None = None
-    """The service that client commands talk to. Unset: the one on `NSTAR_HOME`, or port 8000."""
+    """The service that clients talk to. Unset, commands find the one on `NSTAR_HOME`."""
     token: SecretStr | None = None
     """The API's bearer token. Required to listen beyond loopback."""
     database_url: str | None = None

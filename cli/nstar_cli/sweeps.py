@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nstar.errors import NotFoundError, UnavailableError
 from nstar_cli.options import AsJson, Out, Plugins, SpecPath, SweepId, Url, settings_with
 from nstar_cli.output import say, writable_folder, write_files
 
@@ -42,7 +43,12 @@ def _address(url: str | None) -> str | None:
 def _client(url: str | None) -> "Client":
     from nstar.client import Client
 
-    return Client(_address(url))
+    if (address := _address(url)) is None:
+        raise UnavailableError(
+            f"No service runs on NSTAR_HOME ({settings_with().home}). Start one with "
+            "`nstar serve`, name one in NSTAR_URL, or use `nstar run`, which needs none."
+        )
+    return Client(address)
 
 
 @contextmanager
@@ -54,7 +60,11 @@ def _service_or_store(url: str | None) -> Iterator["Client | Store"]:
         from nstar_services.store import Store
 
         with Store.open(settings_with()) as store:
-            yield store
+            try:
+                yield store
+            except NotFoundError as error:
+                where = f"No service is set in NSTAR_URL, so {store.database.name} was searched."
+                raise NotFoundError(f"{error} {where}") from None
 
 
 def _show_status(status: "Status", as_json: bool) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from nstar.errors import NotFoundError
+from nstar.errors import NotFoundError, SpecError
 from nstar.plans import Plan, make_plan
+from nstar.plugins.offer import Offer
 from nstar.settings import Settings
 from nstar.spec.admission import Admitted, admit
 from nstar.spec.sweep import SweepSpec
@@ -18,7 +19,14 @@ from nstar_services.store import Store
 
 def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
     """The spec, checked against the plug-ins on offer without importing any."""
-    return SweepSpec.parse(source, settings=settings, plugins=on_offer(store))
+    # Only a spec that may need it waits for an edited plug-in to be read again.
+    try:
+        spec = SweepSpec.parse(source, settings=settings, plugins=Offer())
+    except SpecError as error:
+        if not any(problem.path.endswith(".kind") for problem in error.problems):
+            raise
+        spec = None
+    return spec or SweepSpec.parse(source, settings=settings, plugins=on_offer(store))
 
 
 def admitted(source: bytes, store: Store, settings: Settings) -> Admitted:

@@ -1,4 +1,4 @@
-"""The wheel, built from the source distribution, works away from the checkout."""
+"""An installed nstar works away from the checkout."""
 
 import json
 import site
@@ -13,23 +13,26 @@ from tests.support.small import ROOT
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_an_example_from_an_empty_folder(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_an_example_from_an_empty_folder(source, tmp_path):
     def run(*command):
         ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stdout + ended.stderr
         return ended.stdout
 
     env, python = environment(tmp_path / "home"), tmp_path / "venv" / "bin" / "python"
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
+    if source == "wheel":  # by way of the source distribution
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    package = next(tmp_path.glob("dist/*.whl"), f"git+{ROOT.as_uri()}")
     venv.create(tmp_path / "venv", symlinks=True)
-    wheel = next(tmp_path.glob("dist/*.whl"))
-    run(
-        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel
-    )
     # The dependencies are borrowed. A folder named this way has its own .pth files ignored, and
     # one of those is what leads to the checkout.
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    run(python, "-m", "pip", "install", *offline, package)
     where = "import nstar, nstar_api.app, nstar_workers; print(nstar.__file__, nstar_api.__file__)"
     assert run(python, "-c", where).count(str(packages)) == 2
     assert (packages / "nstar_api" / "static" / "overview.js").exists()

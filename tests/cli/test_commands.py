@@ -65,6 +65,7 @@ def test_fit_prints_labels_as_text_and_keeps_the_users_table(command, tmp_path):
         (["fit", "small.yaml", "--target-error", "-1"], {}, 2, "target_error"),
         (["status", "nothing"], {}, 2, "no sweep 'nothing'"),
         (["submit", "small.yaml"], {"NSTAR_URL": f"127.0.0.1:{free_port()}"}, 1, "nstar serve"),
+        (["submit", "small.yaml"], {}, 1, "No service runs on NSTAR_HOME"),
         (["examples", "nothing"], {}, 2, "no example"),
     ],
 )

@@ -46,7 +46,7 @@ def submit(
     status = store.submit(
         sweep.spec, notices=sweep.notices, idempotency_key=idempotency_key or None
     )
-    log.info("sweep %s: accepted", status.id)
+    log.info("sweep=%s accepted", status.id)
     response.headers["Location"] = f"/v1/sweeps/{status.id}"
     return linked(status, request)
 
@@ -135,4 +135,4 @@ def retry(id: SweepId, request: Request, store: TheStore) -> Status:
 def delete(id: SweepId, store: TheStore) -> None:
     """Forget a sweep that has ended. Its trials stay cached, and its MLflow runs stay."""
     store.delete(id)
-    log.info("sweep %s: deleted", id)
+    log.info("sweep=%s deleted", id)

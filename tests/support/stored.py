@@ -6,7 +6,7 @@ from nstar import SweepSpec
 from nstar.status import TrialCounts
 from nstar.trials import Job, Trace, TrialRecord
 from nstar_services.store.findings import analysed
-from nstar_services.store.queue import Member, Place, Update
+from nstar_services.store.updates import Member, Place, Update
 from tests.support.sweeps import tiny_spec
 
 

@@ -10,10 +10,12 @@ import os
 import signal
 import sys
 import threading
+from itertools import count
 from typing import NoReturn
 
-from nstar.errors import InputError, NotFoundError, NstarError
+from nstar.errors import InputError, NotFoundError, NstarError, UnavailableError
 from nstar.settings import Settings, load_settings
+from nstar.status import ENDED, SweepState
 from nstar_services.dispatcher.cluster import Cluster
 from nstar_services.dispatcher.lead import Lead, PatientDatabase
 from nstar_services.dispatcher.loop import Dispatcher
@@ -46,27 +48,32 @@ def dispatch(settings: Settings, only: str | None) -> None:
         cluster.close()
         _exit(1)
 
-    def ended() -> bool:
-        return only is not None and patient.status(only).ended
+    def state() -> SweepState:
+        return "running" if only is None else patient.status(only).state
 
     listen()
     cluster = Cluster(settings, on_lost=abandon)
     lead = Lead(Store.open(settings, durable=False), settings.lease_seconds, on_lost=abandon)
     patient = Store(PatientDatabase(database_url(settings), stopping))
-    if ended():
-        return
-    if not lead.take():
-        log.info("Another dispatcher has the lead; standing by.")
-        while not lead.take():
-            if stopping.wait(STANDBY_SECONDS) or ended():
-                return
+    for attempt in count():
+        if (now := state()) in ENDED or stopping.is_set():
+            return
+        if now != "paused" and lead.take():
+            break
+        if not attempt:
+            log.info("The sweep is paused, or another dispatcher has the lead; standing by.")
+        stopping.wait(STANDBY_SECONDS)
     try:
         log.info("Took the lead.")
         if only is None:
             Watcher(patient, settings).start()
         dispatcher = Dispatcher(settings, patient, lead, cluster, only=only, on_connect=listen)
-        while not (stopping.is_set() or (dispatcher.idle and ended())):
+        while not stopping.is_set():
             dispatcher.turn()
+            if dispatcher.idle and (now := state()) in ENDED:
+                return
+            if now == "paused":
+                raise UnavailableError(f"Sweep {only} is paused, so its dispatcher makes way.")
     finally:
         lead.resign()
         cluster.close()

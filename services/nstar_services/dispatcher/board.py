@@ -18,7 +18,8 @@ from nstar_services.dispatcher.retries import Cause, Ledger, Trial
 from nstar_services.dispatcher.sweep import Sweep
 from nstar_services.dispatcher.tasks import Failure, Task
 from nstar_services.dispatcher.worker import Reply
-from nstar_services.store.queue import Errors, Header, LeadLostError, Queue
+from nstar_services.store.queue import LeadLostError, Queue
+from nstar_services.store.updates import Errors, Header
 
 log = logging.getLogger(__name__)
 

@@ -73,6 +73,8 @@ class Cluster:
             )
         self.nodes: tuple[Node, ...] = ()
         self.connected = False
+        self.outage = "Ray is starting"
+        """Why it is not connected."""
         self._settings, self._on_lost = settings, on_lost
         self._closing = threading.Event()
         self._folder: Path | None = None
@@ -176,7 +178,10 @@ class Cluster:
             "NSTAR_CACHE_DIR": str(self._settings.cache_folder),
         }
         actor = self._actor.options(max_restarts=0, **options).remote(gpus, folders)
-        return actor, actor.greet.remote()
+        return actor, self.greet(actor)
+
+    def greet(self, actor: Actor) -> Ticket:
+        return actor.greet.remote()
 
     def send(self, actor: Actor, request: bytes) -> Ticket:
         return actor.answer.remote(request)

@@ -11,7 +11,7 @@ import numpy as np
 from nstar.search import Outcome
 from nstar.trials import Recipe
 from nstar_services.dispatcher.retries import Trial
-from nstar_services.store.queue import Errors
+from nstar_services.store.updates import Errors
 
 MOST_TRIALS = 2000
 """In one job, so that no commit holds the database for long."""

@@ -1,5 +1,6 @@
 """The statistics at a sweep's end, on a thread of their own so that no worker waits for them."""
 
+import gc
 import logging
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,8 @@ from nstar.errors import NotFoundError, UnavailableError
 from nstar.status import Fault
 from nstar_services.store import Store
 from nstar_services.store.findings import analysed
-from nstar_services.store.queue import Header, Queue
+from nstar_services.store.queue import Queue
+from nstar_services.store.updates import Header
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ class Finisher:
         """Load the statistics now, and not while a user waits for the first results."""
         for module in ("nstar.trial_table", "nstar.statistics.analysis"):
             self._thread.submit(import_module, module)
+        self._thread.submit(gc.freeze)  # or each full collection walks all these modules
 
     def finish(self, header: Header) -> None:
         self._unchecked.append(self._thread.submit(self._finish, header))

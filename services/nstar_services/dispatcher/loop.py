@@ -46,14 +46,16 @@ class Dispatcher:
         self._pool = Pool(cluster, store, settings)
         self._scheduler = Scheduler(self._board, self._pool, settings)
         self._reviewed = self._tried_ray = -math.inf
-        self._outage: str | None = None
         for header in self._queue.unended():
             if only in (None, header.id):
                 self._board.hear(header.id, header)
 
     @property
     def idle(self) -> bool:
-        return not (self._board.sweeps or self._board.arrivals or self._board.unplaced)
+        board = self._board
+        return not (board.arrivals or board.unplaced) and all(
+            s.paused for s in board.sweeps.values()
+        )
 
     def turn(self) -> None:
         """Take in what has happened, act on it, and wait a moment for more."""
@@ -85,11 +87,14 @@ class Dispatcher:
             self._connect()
         if self._cluster.connected:
             self._pool.resize(demand)
-        nodes = self._cluster.nodes
+            if self._only and not self._cluster.address:
+                self._refuse_the_impossible()
+        needed = self._cluster.connected or demand or self._board.unplaced or not self._only
+        fault, nodes = self._pool.fault() if needed else None, self._cluster.nodes
         self._lead.report(
             Report(
-                up=self._outage is None,
-                detail=self._outage or "; ".join(self._pool.refusals()) or None,
+                up=fault is None,
+                detail=fault or "; ".join(self._pool.refusals()) or None,
                 workers=tuple(self._pool.workers()),
                 cpus=sum(node.cpus for node in nodes),
                 gpus=sum(node.gpus for node in nodes),
@@ -97,19 +102,28 @@ class Dispatcher:
         )
         self._reviewed = time.monotonic()
 
+    def _refuse_the_impossible(self) -> None:
+        """No node can join a Ray that was started for one sweep, so waiting would be for ever."""
+        for sweep in self._board.sweeps.values():
+            for curve in sweep.curves.values():
+                if curve.missing and not self._pool.capacity(curve.gpus):
+                    curve.broken = True
+                    sweep.blame(curve, f"It {self._pool.shortage(curve.gpus)}.", None)
+                    sweep.fail(curve, curve.hopeless({}))
+                    self._board.touch(sweep)
+
     def _connect(self) -> None:
         if time.monotonic() - self._tried_ray < RECONNECT_SECONDS:
             return
         self._board.settle()
-        self._lead.report(Report(False, self._outage or "Ray is starting"))
+        self._lead.report(Report(False, self._cluster.outage))
         try:
             self._cluster.connect()
         except UnavailableError as error:
-            if self._outage != str(error):
+            if self._cluster.outage != str(error):
                 log.warning("%s", error)
-            self._outage = str(error)
+            self._cluster.outage = str(error)
         else:
-            self._outage = None
             if not self._only and not self._cluster.address:
                 self._pool.resize({0.0: WARM_WORKERS})
             self._finisher.warm_up()

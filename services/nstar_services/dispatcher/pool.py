@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 1.0
 """How long a job that nobody wants may run on. Most end sooner, and their worker stays warm."""
 
+CHECK_SECONDS, ANSWER_SECONDS, START_SECONDS = 5.0, 30.0, 300.0
 SMALL_SHARE = 0.02
 """A job that needs less of its node's memory is not worth planning for."""
 
@@ -34,7 +35,9 @@ class Slot:
     actor: Actor
     gpus: float
     greeting: Ticket | None
-    """None once it has arrived."""
+    """Awaited from a new worker, and now and then from an idle one, to see that it lives."""
+    greeted: float = field(default_factory=time.monotonic)
+    """When the last greeting was asked for."""
     node: str = ""
     host: str = ""
     pid: int = 0
@@ -60,7 +63,7 @@ class Pool:
         self._next_start = 0.0
 
     def ready(self, gpus: float | None = None) -> list[Slot]:
-        return [slot for slot in self.slots if slot.greeting is None and gpus in (None, slot.gpus)]
+        return [slot for slot in self.slots if slot.pid and gpus in (None, slot.gpus)]
 
     def tasks(self) -> Iterator[Task]:
         return (task for slot in self.slots for task, _ in slot.tasks)
@@ -99,20 +102,30 @@ class Pool:
         taken = sum(peak for peak in peaks if peak > total * SMALL_SHARE)
         return not taken or task.memory <= max(total - taken, total * SMALL_SHARE)
 
+    def fault(self) -> str | None:
+        """Why no work at all can run."""
+        if not self._cluster.connected:
+            return self._cluster.outage
+        if not self.capacity(0) and not self.capacity(1):
+            return "; ".join(["the cluster has no node to train on", *self.refusals()])
+        if self._false_starts > 2 and not self.ready():
+            return f"workers die as they start: {self._start_fault}"
+        return None
+
     def shortage(self, gpus: float) -> str:
         """Why work that needs such a worker is not running."""
         unit = "GPU" if gpus else "CPU"
         if not self._cluster.connected:
-            return "Ray is starting"
+            return self._cluster.outage
         if not self.capacity(gpus):
             return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
         if ready := self.ready(gpus):
-            if any(not slot.tasks and not slot.surplus for slot in ready):
+            if any(slot.ticket is None and not slot.surplus for slot in ready):
                 return "needs memory that other jobs are using"
             plural = len(ready) > 1
             return f"{'all' if plural else 'the'} {unit} worker{'s are' if plural else ' is'} busy"
-        if self._false_starts > 2:
-            return f"workers die as they start: {self._start_fault}"
+        if fault := self.fault():
+            return fault
         starting = [time.monotonic() - slot.since for slot in self.slots if slot.gpus == gpus]
         if starting and min(starting) < 20:
             return "a worker is starting"
@@ -128,7 +141,7 @@ class Pool:
                 room = gpus_left * each
                 gpus_left -= math.ceil(min(room, demand.get(gpus, 0)) / each)
             slots = [slot for slot in self.slots if slot.gpus == gpus]
-            slots.sort(key=lambda slot: (slot.greeting is not None, not slot.tasks))
+            slots.sort(key=lambda slot: (not slot.pid, not slot.tasks))
             wanted = min(room, demand.get(gpus, 0))
             # An idle GPU worker stays only while no other kind of worker could want its place.
             rivals = gpus and any(other and other != gpus for other in demand)
@@ -163,10 +176,12 @@ class Pool:
         return endings
 
     def _hear(self, slot: Slot, message: Any) -> list[Ending]:
-        slot.since = time.monotonic()
         if slot.greeting is not None:
-            self._greet(slot, message)
+            slot.greeting = None
+            if not slot.pid:
+                self._greet(slot, message)
             return []
+        slot.since = time.monotonic()
         task, _ = slot.tasks.popleft()
         reply: Reply = pickle.loads(message)
         if reply.error is None:
@@ -177,7 +192,7 @@ class Pool:
         return endings
 
     def _greet(self, slot: Slot, greeting: dict[str, Any]) -> None:
-        slot.greeting, slot.host, slot.pid = None, greeting["host"], greeting["pid"]
+        slot.since, slot.host, slot.pid = time.monotonic(), greeting["host"], greeting["pid"]
         slot.node, self._false_starts = greeting["node"], 0
         if greeting["version"] not in (None, __version__):
             fault = f"it has nstar {greeting['version']}, and the dispatcher has {__version__}"
@@ -192,7 +207,10 @@ class Pool:
         self._stop(slot)
 
     def _bury(self, slot: Slot, details: str) -> list[Ending]:
-        if slot.greeting is not None:
+        if slot.tasks:  # its neighbours may have gone with it, and must not cost strikes too
+            for other in self.slots:
+                self._check(other)
+        elif not slot.pid:
             self._false_starts += 1
             self._start_fault = details.strip().rpartition("\n")[2][:300]
             self._next_start = time.monotonic() + min(10.0, 0.1 * 2**self._false_starts)
@@ -201,9 +219,20 @@ class Pool:
         where = f"Process {slot.pid} on {slot.host}: {details}"
         return self._stop(slot, Failure(Cause.WORKER_DIED, message, where))
 
+    def _check(self, slot: Slot) -> None:
+        """Keep an idle worker from work until it has shown that it lives."""
+        if slot.ticket is None:
+            slot.greeting, slot.greeted = self._cluster.greet(slot.actor), time.monotonic()
+
     def enforce(self) -> list[Ending]:
-        """End jobs that are past the time limit, and those that no sweep wants any more."""
+        """End jobs that are past the time limit or unwanted, and workers that do not answer."""
         now, limit = time.monotonic(), self._settings.job_seconds
+        for slot in [slot for slot in self.slots if not slot.tasks]:
+            patience = min(limit, ANSWER_SECONDS) if slot.pid else START_SECONDS
+            if slot.greeting is not None and now - slot.greeted > patience:
+                self._stop(slot)
+            elif now - max(slot.greeted, slot.since) > CHECK_SECONDS:
+                self._check(slot)
         endings: list[Ending] = []
         for slot in [slot for slot in self.slots if slot.tasks]:
             unwanted_since = slot.tasks[0][0].unwanted_since

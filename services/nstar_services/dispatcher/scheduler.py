@@ -58,7 +58,7 @@ class Scheduler:
             for slot in self._pool.ready():
                 if len(slot.tasks) != depth or slot.surplus or slot.gpus in exhausted:
                     continue
-                if depth and not self._ends_soon(slot):
+                if slot.greeting is not None or (depth and not self._ends_soon(slot)):
                     continue
                 order = sorted(
                     self._active() if order is None else order,

@@ -14,7 +14,8 @@ from nstar.status import Fault, TrialCounts
 from nstar.trials import Cell, Recipe
 from nstar_services.dispatcher.curve import Curve
 from nstar_services.dispatcher.retries import Trial
-from nstar_services.store.queue import Errors, Member, Place, Queue, Stored, Update
+from nstar_services.store.queue import Queue
+from nstar_services.store.updates import Errors, Member, Place, Stored, Update
 
 log = logging.getLogger(__name__)
 

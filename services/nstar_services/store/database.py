@@ -69,8 +69,9 @@ def database_url(settings: Settings) -> URL:
 class Database:
     """A pool of connections. Its failures are raised as ``UnavailableError``.
 
-    Without ``durable``, a commit does not wait for the disk. It survives any crash but the
-    machine's own, which suits writers whose work can be repeated.
+    Without ``durable``, a commit to SQLite does not wait for the disk. It is then lost only with
+    the machine, and so with its writer, whose successor repeats the work. PostgreSQL can crash
+    while its clients live on, so there every commit waits.
     """
 
     def __init__(self, url: URL, *, durable: bool = True) -> None:
@@ -100,8 +101,6 @@ class Database:
         # A frozen client must not keep its locks for ever.
         connection.execute("SET idle_in_transaction_session_timeout = '120s'")
         connection.execute("SET extra_float_digits = 3")
-        if not self._durable:
-            connection.execute("SET synchronous_commit = off")
         connection.commit()
 
     @contextmanager

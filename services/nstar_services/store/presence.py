@@ -18,7 +18,8 @@ from nstar_services.store.database import Now, Transactional, reads, upsert, wri
 from nstar_services.store.schema import heartbeats, leases, locks, sweeps
 
 HEARTBEAT_SECONDS = 15.0
-_SILENT = {"workers": "no dispatcher is running", "mlflow": "no exporter is running"}
+NO_DISPATCHER = "no dispatcher is running"
+_SILENT = {"workers": NO_DISPATCHER, "mlflow": "no exporter is running"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +89,15 @@ def take_lock(connection: Connection, name: str, holder: str, seconds: float) ->
 
 
 _FRESH = select(heartbeats).where(heartbeats.c.expires_at >= Now())
+_WORKERS = _FRESH.where(heartbeats.c.component == "workers")
+
+
+def dispatching(connection: Connection) -> Component | None:
+    """What a live dispatcher says of its workers, if there is one."""
+    row = connection.execute(_WORKERS).first()
+    return (
+        None if row is None or _known_dead(row.process) else Component(up=row.up, detail=row.detail)
+    )
 
 
 def components(connection: Connection) -> dict[str, Component]:
@@ -133,6 +143,10 @@ class Presence(Transactional):
         beat = upsert(connection, heartbeats).values(component=component, **values)
         connection.execute(beat.on_conflict_do_update(index_elements=["component"], set_=values))
 
+    def has_dispatcher(self) -> bool:
+        """Whether one leads, with or without workers."""
+        return self.database.run(dispatching, write=False) is not None
+
     def health(self) -> dict[str, Component]:
         """``database``, ``workers`` and ``mlflow``. It answers even when the database does not."""
         try:
@@ -151,7 +165,7 @@ class Presence(Transactional):
         held = select(func.count(leases.c.job), func.count(leases.c.job.distinct()))
         running, jobs = connection.execute(held).one()
         behind = select(func.count()).where(sweeps.c.revision != sweeps.c.exported_revision)
-        beat = connection.execute(_FRESH.where(heartbeats.c.component == "workers")).first()
+        beat = connection.execute(_WORKERS).first()
         cluster = beat.figures if beat and not _known_dead(beat.process) else {}
         return Figures(
             sweeps={row["state"]: row["sweeps"] for row in rows},

@@ -6,14 +6,13 @@ writer that has lost any of them changes nothing. Every write also bears repeati
 
 import time
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, case, delete, func, select, update
+from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from nstar.errors import NstarError
-from nstar.spec.sweep import SweepSpec
-from nstar.status import ENDED, Fault, SweepState, TrialCounts
+from nstar.status import ENDED, Fault, SweepState
 from nstar.trials import Job, TrialRecord
 from nstar_services.store.database import Database, Now, Transactional, put, reads, writes
 from nstar_services.store.findings import versions_of
@@ -30,9 +29,10 @@ from nstar_services.store.schema import (
     trials,
 )
 from nstar_services.store.sweeps import ACTIVE, add_event, spec_of
+from nstar_services.store.updates import Errors, Header, Member, Place, Stored, Update, apply
 
 LEAD = "dispatcher"
-_MOST_PARAMETERS = 5000
+_MOST_NEWS = 5000
 _MOST_MEMBERS = 50_000
 _WRITERS_TURN_SECONDS = 0.11  # SQLite's waiting writers look every 0.1 s
 
@@ -41,115 +41,11 @@ class LeadLostError(NstarError):
     """Another dispatcher has taken over."""
 
 
-class Header(NamedTuple):
-    id: str
-    number: int
-    epoch: int
-    state: SweepState
-    priority: int
-
-
-class Place(NamedTuple):
-    """A cell of a sweep. ``arm`` is its position in the spec."""
-
-    arm: int
-    effort: int
-    d: int
-    n: int
-
-
-class Member(NamedTuple):
-    """A trial that a sweep no longer waits for. Without a recipe's key, it failed."""
-
-    place: Place
-    seed: int
-    recipe: str | None
-    cached: bool = False
-
-
-class Errors(NamedTuple):
-    test: float
-    train: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stored:
-    """What an earlier dispatcher left of a sweep."""
-
-    header: Header
-    spec: SweepSpec
-    placement: dict[str, Any]
-    notices: list[str]
-    faults: list[Fault]
-    progress: float
-    members: dict[Place, list[tuple[Member, Errors | None]]]
-
-
-@dataclass(kw_only=True)
-class Update:
-    """A sweep's counters as they now stand, and what else has happened since the last update."""
-
-    header: Header
-    counts: TrialCounts = field(default_factory=TrialCounts)
-    progress: float = 0.0
-    waiting_for: str | None = None
-    started: bool = False
-    dropped: list[Place] = field(default_factory=list)
-    members: list[Member] = field(default_factory=list)
-    events: list[tuple[str, str]] = field(default_factory=list)
-    faults: list[Fault] | None = None
-    notices: list[str] | None = None
-    placement: dict[str, Any] | None = None
-
-
 _HEADERS = select(*(sweeps.c[name] for name in Header._fields))
 _HOLDER = select(locks.c.holder).where(locks.c.name == LEAD).with_for_update(read=True)
 _OF_JOB = leases.c.job == bindparam("token")
 _HELD = select(func.count()).select_from(leases).where(_OF_JOB)
 _END_LEASE = delete(leases).where(_OF_JOB)
-_UPDATE = (
-    update(sweeps)
-    .where(sweeps.c.number == bindparam("sweep"), sweeps.c.epoch == bindparam("its_epoch"))
-    .where(sweeps.c.ended_at.is_(None))
-    .values(revision=sweeps.c.revision + bindparam("news"))
-)
-_START = _UPDATE.values(
-    state=case((sweeps.c.state == "queued", "running"), else_=sweeps.c.state),
-    started_at=func.coalesce(sweeps.c.started_at, Now()),
-)
-
-
-def _apply(connection: Connection, change: Update) -> None:
-    number = change.header.number
-    values: dict[str, Any] = {
-        **change.counts.model_dump(),
-        "progress": change.progress,
-        "waiting_for": change.waiting_for,
-        "sweep": number,
-        "its_epoch": change.header.epoch,
-        "news": int(bool(change.members or change.dropped or change.started)),
-    }
-    if change.faults is not None:
-        values["faults"] = [fault.model_dump() for fault in change.faults]
-    if change.notices is not None:
-        values["notices"] = change.notices
-    if not connection.execute(_START if change.started else _UPDATE, values).rowcount:
-        return  # cancelled, retried or deleted in the meantime
-    if change.dropped:
-        at_place = (members.c[name] == bindparam(name) for name in Place._fields)
-        drop = delete(members).where(members.c.sweep == number, *at_place)
-        connection.execute(drop, [place._asdict() for place in change.dropped])
-    for start in range(0, len(change.members), _MOST_PARAMETERS):
-        rows = [
-            {**place._asdict(), "sweep": number, "seed": seed, "recipe": key, "cached": cached}
-            for place, seed, key, cached in change.members[start : start + _MOST_PARAMETERS]
-        ]
-        put(connection, members, rows)
-    if change.placement is not None:
-        record = update(documents).where(documents.c.sweep == number)
-        connection.execute(record.values(placement=change.placement))
-    for kind, message in change.events:
-        add_event(connection, number, kind, message)
 
 
 class Queue(Transactional):
@@ -204,7 +100,7 @@ class Queue(Transactional):
 
     @reads
     def _unread(self, connection: Connection) -> tuple[list[int], dict[str, Header | None]]:
-        rows = connection.execute(select(inbox).limit(_MOST_PARAMETERS)).all()
+        rows = connection.execute(select(inbox).limit(_MOST_NEWS)).all()
         changed = dict.fromkeys(row.sweep_id for row in rows)
         found = connection.execute(_HEADERS.where(sweeps.c.id.in_(list(changed))))
         return [row.number for row in rows], changed | {row.id: Header(*row) for row in found}
@@ -225,7 +121,8 @@ class Queue(Transactional):
         its = select(*columns, trials.c.test_error, trials.c.train_error)
         its = its.outerjoin(trials, ITS_TRIAL).where(members.c.sweep == row.number)
         found: dict[Place, list[tuple[Member, Errors | None]]] = {}
-        for arm, effort, d, n, seed, key, cached, test, train in connection.execute(its):
+        rows: Iterable[Any] = connection.execute(its)
+        for arm, effort, d, n, seed, key, cached, test, train in rows:
             member = Member(Place(arm, effort, d, n), seed, key, cached)
             errors = Errors(test, train) if key else None
             found.setdefault(member.place, []).append((member, errors))
@@ -291,7 +188,7 @@ class Queue(Transactional):
         rows = [trial_row(recipe.key, record) for record in records]
         put(connection, trials, rows)
         for change in updates:
-            _apply(connection, change)
+            apply(connection, change)
         return True
 
     @writes
@@ -317,7 +214,7 @@ class Queue(Transactional):
                     change.members[:_MOST_MEMBERS],
                     change.members[_MOST_MEMBERS:],
                 )
-                self._save([Update(**vars(change) | {"members": part, "events": []})])
+                self._save([replace(change, members=part, events=[])])
                 change.dropped = []
                 time.sleep(_WRITERS_TURN_SECONDS)
         self._save(updates)
@@ -326,7 +223,7 @@ class Queue(Transactional):
     def _save(self, connection: Connection, updates: Iterable[Update]) -> None:
         self._fence(connection)
         for change in updates:
-            _apply(connection, change)
+            apply(connection, change)
 
     @writes
     def finish(
@@ -337,6 +234,11 @@ class Queue(Transactional):
         this = (sweeps.c.number == header.number) & (sweeps.c.epoch == header.epoch)
         active = select(sweeps).where(this, sweeps.c.state.in_(ACTIVE))
         if (row := connection.execute(active.with_for_update()).first()) is None:
+            return None
+        stored = select(func.count()).select_from(members).where(members.c.sweep == row.number)
+        if not fault and connection.scalar(stored) != row.done + row.failed:
+            # The database has lost commits, as in a failover. Have the sweep loaded afresh.
+            connection.execute(inbox.insert(), {"sweep_id": header.id})
             return None
         state: SweepState = "partial" if row.failed else "succeeded"
         state = "failed" if fault or not row.done else state

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import time
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -10,9 +11,9 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 
 from nstar.errors import ConflictError, NotFoundError
 from nstar.spec.sweep import SweepSpec
-from nstar.status import ENDED, Event, Links, Status, SweepState, TrialCounts
+from nstar.status import ENDED, Component, Event, Links, Status, SweepState, TrialCounts
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
-from nstar_services.store.presence import components
+from nstar_services.store.presence import NO_DISPATCHER, dispatching
 from nstar_services.store.schema import documents, events, inbox, members, sweeps
 
 ACTIVE = ("queued", "running")
@@ -46,24 +47,26 @@ def _time(seconds: float) -> datetime:
 
 
 def statuses(connection: Connection, rows: Sequence[Row[Any]]) -> list[Status]:
-    # A dispatcher that is down cannot say so itself.
-    outage = None
-    if any(row.state in ACTIVE for row in rows):
-        workers = components(connection)["workers"]
-        outage = None if workers.up else workers.detail
-    return [_status(row, outage) for row in rows]
+    workers = dispatching(connection) if any(row.state in ACTIVE for row in rows) else None
+    return [_status(row, workers) for row in rows]
 
 
-def _status(row: Row[Any], outage: str | None) -> Status:
+def _waiting_for(row: Row[Any], workers: Component | None) -> str | None:
+    if row.state not in ACTIVE:
+        return None
+    if workers is None:
+        return NO_DISPATCHER
+    unseen = _UNSEEN if row.state == "queued" and not row.done else None
+    return row.waiting_for or (unseen if workers.up else workers.detail)
+
+
+def _status(row: Row[Any], workers: Component | None) -> Status:
     exported = row.revision == row.exported_revision
-    reason = (
-        outage or row.waiting_for or (_UNSEEN if row.state == "queued" and not row.done else None)
-    )
     return Status(
         id=row.id,
         name=row.name,
         state=row.state,
-        waiting_for=reason if row.state in ACTIVE else None,
+        waiting_for=_waiting_for(row, workers),
         trials=TrialCounts(
             done=row.done, cached=row.cached, failed=row.failed, pending=row.pending
         ),
@@ -216,10 +219,25 @@ class Sweeps(Transactional):
             ended_at=None,
         )
 
+    def delete(self, sweep_id: str, *, wait_seconds: float = 10.0) -> None:
+        """Forget a sweep that has ended. Its trials stay in the cache until it is pruned.
+
+        It waits for MLflow to show the end, as runs left open there could never be closed.
+        """
+        deadline = time.monotonic() + wait_seconds
+        while not self._delete(sweep_id):
+            if time.monotonic() > deadline:
+                raise ConflictError(
+                    f"MLflow does not show the end of sweep {sweep_id} yet; delete it once it does."
+                )
+            time.sleep(0.2)
+
     @writes
-    def delete(self, connection: Connection, sweep_id: str) -> None:
-        """Forget a sweep that has ended. Its trials stay in the cache until it is pruned."""
+    def _delete(self, connection: Connection, sweep_id: str) -> bool:
         row = find(connection, sweep_id, lock=True)
         if row.state not in ENDED:
             raise ConflictError(f"Sweep {row.id} is {row.state}; cancel it before deleting it.")
+        if row.mlflow_link and row.revision != row.exported_revision:
+            return False
         connection.execute(delete(sweeps).where(sweeps.c.number == row.number))
+        return True

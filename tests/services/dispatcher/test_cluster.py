@@ -43,6 +43,8 @@ def test_nodes_join_mid_sweep_and_one_is_killed(cluster, lab, probe):
     probe.tell("hang")
     sweep = lab.submit(probe.spec(seeds=10))
     waits_for(lab, sweep, "needs 1 CPU; the cluster has 0")
+    until(lambda: lab.store.health()["workers"].detail == "the cluster has no node to train on")
+    assert not lab.store.health()["workers"].up
     nodes = {}
     for name in ("doomed", "spared"):
         nodes[name] = cluster.add_node(env={"PROBE_NODE": name, "OMP_NUM_THREADS": "64"})

@@ -80,6 +80,26 @@ def test_bad_input_ends_it_with_a_sentence(tmp_path, arguments, variables, compl
 
 
 @pytest.mark.slow
+def test_a_lone_sweep_fails_where_no_gpu_can_ever_come(tmp_path, probe):
+    with Lab(tmp_path, NSTAR_WORKERS="1", CUDA_VISIBLE_DEVICES="") as lab:
+        sweep = lab.submit(probe.gpu_spec("gpu", 1))
+        assert lab.dispatcher("--only", sweep).process.wait(240) == 0
+        status = lab.store.status(sweep)
+        assert status.state == "failed"
+        assert [fault.message for fault in status.faults] == ["It needs 1 GPU; the cluster has 0."]
+
+
+@pytest.mark.slow
+def test_idle_workers_that_died_cost_no_trial(tmp_path, probe):
+    with Lab(tmp_path, NSTAR_WORKERS="2", NSTAR_MAX_ATTEMPTS="1") as lab:
+        lab.dispatcher()
+        until(lambda: len(lab.workers()) == 2)
+        for worker in lab.workers():
+            os.kill(worker.pid, signal.SIGKILL)
+        assert lab.run(probe.spec(dims=[8])).state == "succeeded"
+
+
+@pytest.mark.slow
 def test_it_exits_when_its_ray_dies(tmp_path):
     with Lab(tmp_path, NSTAR_WORKERS="1") as lab:
         command = lab.dispatcher()
@@ -114,7 +134,7 @@ def test_postgresql_may_drop_connections_and_restart_mid_sweep(tmp_path, probe):
         sweep = lab.submit(probe.spec(seconds=0.03, seeds=100))
         command = lab.dispatcher()
         lab.until(sweep, lambda status: status.trials.done)
-        postgres.stop(signal.SIGINT)
+        postgres.stop(signal.SIGQUIT)  # as in a crash, nothing is flushed
         until(lambda: "cannot be used" in command.log)
         postgres.start()
         until(lambda: postgres.drop_connections() and len(probe.fits()) >= 400)

@@ -19,6 +19,7 @@ def commit(queue, token, *updates):
     return queue.commit(token, JOB, RECORDS, versions={}, updates=updates)
 
 
+@pytest.mark.slow
 def test_claimers_released_together_claim_each_job_once(queue, settings):
     rounds, together = 100, threading.Barrier(8)
 
@@ -72,6 +73,26 @@ def test_a_reply_for_a_cancelled_or_retried_sweep_goes_to_the_cache_alone(store,
     status = store.status(header.id)
     assert (status.state, status.trials.done, len(store.table(header.id))) == ("queued", 0, 0)
     assert store.cached_counts(JOB.recipe, 3) == {8: 3, 64: 3, 512: 3}
+
+
+def test_a_sweep_that_counts_more_trials_than_are_stored_is_loaded_again(store, queue):
+    header = queue.load(store.submit(spec_of()).id).header
+    queue.news()
+    queue.claim("a", JOB)
+    commit(queue, "a", update_of(header, JOB, done=18))
+    assert queue.finish(header, None, None) is None
+    assert queue.news()[header.id].state == "running"
+
+
+def test_a_vast_update_is_written_whole_in_parts(store, queue, monkeypatch):
+    monkeypatch.setattr("nstar_services.store.queue._MOST_MEMBERS", 4)
+    header = queue.load(store.submit(spec_of()).id).header
+    queue.claim("a", JOB)
+    commit(queue, "a")
+    update = update_of(header, JOB)
+    queue.save([replace(update, dropped=[update.members[0].place], events=[("once", "")])])
+    assert len(store.table(header.id)) == 9
+    assert [event.kind for event in store.events(header.id)] == ["submitted", "once"]
 
 
 def test_a_leader_that_stops_beating_is_replaced_and_fenced(store, queue):

@@ -78,6 +78,17 @@ def test_retry_keeps_the_finished_trials_and_queues_the_failed(store, queue):
     assert set(store.table(sweep)["d"]) == {8, 32}
 
 
+def test_a_sweep_is_not_deleted_while_mlflow_shows_it_running(store):
+    sweep = store.submit(spec_of()).id
+    store.set_mlflow_link(sweep, "http://mlflow/run")
+    store.cancel(sweep)
+    with pytest.raises(ConflictError, match="MLflow"):
+        store.delete(sweep, wait_seconds=0)
+    store.mark_exported(sweep, revision=store.unexported()[0][1], trials=0, link="http://mlflow")
+    store.delete(sweep)
+    assert store.sweeps() == ([], 0)
+
+
 def test_the_backlog_lasts_until_the_latest_revision_is_exported(store, queue):
     sweep = fill(store, queue, spec_of(), finish=False)
     [(_, revision)] = store.unexported()

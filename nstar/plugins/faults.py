@@ -50,6 +50,11 @@ def _explained(error: BaseException, subject: str, place: str | None) -> str:
         if frame.filename in SOURCE_FILES
     ]
     lines = [f"{subject} raised {type(error).__name__}: {error}"]
+    if isinstance(error, ModuleNotFoundError):
+        lines[0] += (
+            f". Install {error.name} wherever nstar and its workers run, or put it beside the "
+            "plug-in's file and name it in an import statement, so that it is sent along."
+        )
     if frames:
         lines += [
             "Traceback (most recent call last):",
@@ -59,9 +64,4 @@ def _explained(error: BaseException, subject: str, place: str | None) -> str:
         lines += traceback.format_exception_only(error)[:-1]
     elif place:
         lines.append(f"  {place}")
-    if isinstance(error, ModuleNotFoundError):
-        lines.append(
-            f"Install {error.name} wherever nstar and its workers run, or put it beside the "
-            "plug-in's file and name it in an import statement, so that it is sent along."
-        )
     return "\n".join(line.rstrip() for line in lines)

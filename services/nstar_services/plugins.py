@@ -57,7 +57,7 @@ def on_offer(store: Store) -> Offer:
 
 def publish(store: Store, settings: Settings) -> None:
     """Add the plug-ins in the settings to those on offer. Raises :class:`PluginError`."""
-    live = store.health()["workers"].up
+    live = store.has_dispatcher()
     if not live:
         # Nothing watches what an earlier run offered, so it may be out of date.
         store.publish("plugins/watched", "{}")

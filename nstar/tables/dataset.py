@@ -171,4 +171,12 @@ def _complete(dataset: Dataset, target: str, drop_incomplete: bool) -> Dataset:
         notes.append(f"Rows with missing values, {fate}: {count:,}.")
     if drop_incomplete:
         keep &= ~incomplete
-    return replace(dataset, x=dataset.x[keep], y=dataset.y[keep], notes=tuple(notes))
+    x, y = dataset.x[keep], dataset.y[keep]
+    if repeats := len(y) - len(
+        {hash((row.tobytes(), label)) for row, label in zip(x, y, strict=True)}
+    ):
+        notes.append(
+            f"Rows that repeat another exactly: {repeats:,}. If they are copies, remove them: "
+            "a copy of a test row in training makes n* too small."
+        )
+    return replace(dataset, x=x, y=y, notes=tuple(notes))

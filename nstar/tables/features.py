@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from nstar.errors import InputError
 from nstar.tables.numbers import MISSING, Numbers, Values, read_numbers
@@ -15,7 +16,8 @@ MOST_CATEGORIES = 100
 INDEX_NAME = re.compile(r"|unnamed: \d+|__index_level_\d+__|index|row|#", re.IGNORECASE)
 ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid))|.*[a-z]I[dD]")
 OTHER_DATE = re.compile(r"(\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{4}|\d{4}/\d\d?/\d\d?)( .*)?")
-WITH_UNIT = re.compile(r"([$€£¥]?) ?([-+]?\d[\d., ]*?) ?([^\d.,\s]{0,10})")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+WITH_UNIT = re.compile(r"(-?)([$€£¥]?) ?([-+]?\d[\d., ]*?) ?([^\d.,\s]{0,10})")
 
 
 def column_values(table: Table, column: int, numbers: Numbers) -> tuple[Values, bool]:
@@ -34,10 +36,13 @@ def column_values(table: Table, column: int, numbers: Numbers) -> tuple[Values, 
         reason = "a date; write dates as in 2024-01-31, or `ignore` the column"
         table.refuse(present[codes], column, reason)
     values = np.full(len(texts), np.nan)
-    for reading in (_days, _quantities):
-        if (read := reading(words)) is not None:
-            values[present] = read
-            return values[codes], False
+    read = _days(words)
+    if read is None:
+        first_rows = table.rows[np.unique(codes, return_index=True)[1]]
+        read = _quantities(words, table.names[column], first_rows[present])
+    if read is not None:
+        values[present] = read
+        return values[codes], False
     values[present] = np.unique([*map(_category, words)], return_inverse=True)[1]
     return values[codes], True
 
@@ -52,16 +57,15 @@ def _days(words: Sequence[str]) -> Values | None:
         return None
 
 
-def _quantities(words: Sequence[str]) -> Values | None:
-    """Numbers that all have the same unit or currency beside them."""
+def _quantities(words: Sequence[str], name: str, rows: NDArray[np.int64]) -> Values | None:
+    """Numbers that all have the same unit or currency beside them. ``rows`` are for refusals."""
     found = [match for word in words if (match := WITH_UNIT.fullmatch(word))]
-    if len(found) < len(words) or len({match.group(1, 3) for match in found}) > 1:
+    if len(found) < len(words) or len({match.group(2, 4) for match in found}) > 1:
         return None
-    bare = pa.array([match[2] for match in found], pa.large_string())
-    try:
-        (numbers,) = read_numbers(Table([""], [bare], np.arange(len(bare))), [0])
-    except InputError:
-        return None
+    bare = [match[1] + match[3] for match in found]
+    if found[0][2] in ("$", "£", "¥"):  # these are written with commas for thousands
+        bare = [text.replace(",", "") if THOUSANDS.fullmatch(text) else text for text in bare]
+    (numbers,) = read_numbers(Table([name], [pa.array(bare, pa.large_string())], rows), [0])
     return None if numbers.unreadable.any() else numbers.values
 
 

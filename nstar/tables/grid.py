@@ -26,7 +26,20 @@ def split_header(rows: Iterator[Row], recognises: Recogniser) -> tuple[list[str]
     at = max(range(len(head)), key=lambda i: header_score(head[i][1], recognises), default=None)
     if at is None or not "".join(head[at][1]).strip():
         raise InputError("the table is empty")
-    return [cell.strip() for cell in head[at][1]], chain(head[at + 1 :], rows)
+    names, below = [cell.strip() for cell in head[at][1]], head[at + 1 :]
+    if _numbered_outside(names, [cells for _, cells in below if cells]):
+        names = ["", *names]
+    return names, chain(below, rows)
+
+
+def _numbered_outside(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether each row starts with its number, under no heading, as R's write.table has it."""
+    numbered = len(rows) > 1 and all(
+        len(cells) == len(names) + 1 and cells[0] == str(number) and cells[-1].strip()
+        for number, cells in enumerate(rows, start=1)
+    )
+    # With no decimal left whole, the extra cell may be the far side of a decimal comma.
+    return numbered and any(re.search(r"\d[.,]\d", cell) for cells in rows for cell in cells)
 
 
 def tabulate(names: Sequence[str], body: Iterator[Row], limit: Limit) -> Table:
@@ -85,8 +98,12 @@ def _without_margins(table: Table) -> Table:
     def has_numbers(row: int) -> bool:
         return any(map(NUMERAL.fullmatch, cells(row)))
 
+    def shares_a_label(row: int) -> bool:
+        labels = (column for column, cell in zip(table.columns, cells(row), strict=True) if cell)
+        return any(flags(pc.equal(column, column[row])).sum() > 1 for column in labels)
+
     keep = np.ones(len(table), dtype=np.bool_)
-    if len(table) > 1 and not has_numbers(0) and has_numbers(1):
+    if len(table) > 1 and not has_numbers(0) and has_numbers(1) and not shares_a_label(0):
         keep[0] = False
     for row in range(len(table) - 1, max(0, len(table) - 6), -1):
         place, cell = next(((i, cell) for i, cell in enumerate(cells(row)) if cell), (0, ""))

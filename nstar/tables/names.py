@@ -21,7 +21,7 @@ SYNONYMS = {
 }
 FIELDS = (*MEASURED, *CONTEXT)
 NEEDED = ("d", "n", "test_error")
-OWN_ONLY = ("engine", "device", "metric", "noise")
+OWN_ONLY = ("engine", "device", "metric", "noise", "priors")
 """Common words, which mean what nstar means by them only in a sweep's own table."""
 
 _MEANINGS = {name_key(field): (field, 0) for field in FIELDS} | {

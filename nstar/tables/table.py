@@ -81,7 +81,10 @@ def name_key(name: str) -> str:
 def header_score(cells: Sequence[str], recognises: Recogniser) -> tuple[int, int]:
     """The header is the first row with the most known names, and among those the most cells."""
     filled = [cell.strip() for cell in cells if cell.strip()]
-    return sum(map(recognises, set(filled))), len(filled)
+    # An index column has no name. Without it the header would lose to a row that holds a name,
+    # such as a "y" for yes.
+    unnamed_index = len(filled) > 1 and not cells[0].strip()
+    return sum(map(recognises, set(filled))), len(filled) + unnamed_index
 
 
 def quoted(text: str) -> str:

@@ -17,11 +17,13 @@ from nstar.tables.table import Flags, Table, listed, name_key, quoted, strings
 
 ONLY_ARM = "model"
 LARGEST_COUNT = 2**53
+DIVERGED = re.compile(r"diverged", re.IGNORECASE)
 LOST = re.compile(
     r"fail(ed|ure)?|lost|error(ed)?|crashed|killed|cancell?ed|running|scheduled|pending|waiting",
     re.IGNORECASE,
 )
 """Any other state leaves the verdict to the trial's test error."""
+ENDED = re.compile(r"done|finished|completed?|succe(ss|eded)|ok", re.IGNORECASE)
 
 
 def read_trials(
@@ -35,17 +37,25 @@ def read_trials(
     place = {field: where[0] for field, where in found.items()}
     trials = pd.DataFrame(_values(table, place | _extras(table, place)))
     # A parent run, or one that died before it logged anything, is not a trial.
-    is_trial = (trials["test_error"].notna() | trials[["d", "n"]].notna().all(axis=1)).to_numpy()
+    placed = trials[["d", "n"]].notna().all(axis=1)
+    if "seed" in place:
+        placed &= _text(table, place["seed"]).notna()
+    is_trial = (trials["test_error"].notna() | placed).to_numpy()
     table, trials = table.where(is_trial), trials[is_trial].reset_index(drop=True)
 
     _check_numbers(table, trials, place)
     trials = trials.astype({field: "int64" for field in ("d", "n", "effort") if field in trials})
     trials["arm"] = _arms(table, found.get("arm", []))
     trials["seed"] = _seeds(table, place["seed"], trials["seed"]) if "seed" in place else 0
+    ended = _in_state(trials, ENDED)
     trials["state"] = _states(trials)
     trials = _without_repeats(table, trials, found)
     if "arm_order" not in trials:  # a sweep's own table gives that sweep's results, however few
         _check_enough(trials)
+        # No fault stopped these, so their NaN is what training produced.
+        blown = ended[trials.index] & trials["test_error"].isna()
+        trials.loc[blown, ["state", "test_error"]] = ["diverged", np.inf]
+    trials = trials.reset_index(drop=True)
     return trials[[*(f for f in FIELDS if f in trials), *(c for c in trials if c not in FIELDS)]]
 
 
@@ -68,7 +78,7 @@ def _values(table: Table, place: Mapping[str, int]) -> dict[str, Any]:
     numbers: list[Numbers] = read_numbers(table, list(numeric.values()), whole=counts)
     values: dict[str, Any] = {}
     for (field, column), read in zip(numeric.items(), numbers, strict=True):
-        if field != "seed":
+        if field not in ("seed", "seconds"):  # no result depends on a time, such as 0:01:23
             table.refuse(read.unreadable, column, "which is not a number")
         values[field] = read.values
     for field in place.keys() - numeric.keys() - {"arm"}:
@@ -117,21 +127,29 @@ def _arms(table: Table, columns: list[int]) -> pd.Series | str:
 
 def _seeds(table: Table, column: int, numbers: pd.Series) -> pd.Series:
     """Whole numbers where they all are; otherwise text, such as a trial's id."""
-    if _whole(numbers.to_numpy()).all():
+    values = numbers.to_numpy()
+    whole = _whole(values)
+    if whole.all():
         return numbers.astype("int64")
+    if whole.mean() > 0.5:
+        fractional = np.floor(values) < values
+        table.refuse(fractional, column, "among whole numbers; is a cell missing from the row?")
     seeds = _text(table, column)
     table.refuse(seeds.isna().to_numpy(), column, "but every trial needs a seed")
     return seeds
 
 
+def _in_state(trials: pd.DataFrame, pattern: re.Pattern[str]) -> pd.Series:
+    if "state" not in trials:
+        return pd.Series(False, index=trials.index)
+    words = trials["state"].dropna().unique()
+    return trials["state"].isin([word for word in words if pattern.fullmatch(name_key(word))])
+
+
 def _states(trials: pd.DataFrame) -> Any:
     """Sets the errors to agree: infinite if a trial diverged, and NaN if it was lost."""
-    if "state" in trials:
-        words = trials["state"].dropna().unique()
-        diverged = trials["state"].isin([word for word in words if name_key(word) == "diverged"])
-        trials.loc[diverged, "test_error"] = np.inf
-        lost = trials["state"].isin([word for word in words if LOST.fullmatch(word)])
-        trials.loc[lost, "test_error"] = np.nan
+    trials.loc[_in_state(trials, DIVERGED), "test_error"] = np.inf
+    trials.loc[_in_state(trials, LOST), "test_error"] = np.nan
     errors = trials["test_error"].to_numpy()
     return np.array(["done", "diverged", "failed"], dtype=object)[
         np.isinf(errors) + 2 * np.isnan(errors)
@@ -147,7 +165,7 @@ def _without_repeats(
     repeats = shared[shared.duplicated(key)]
     clashes = repeats[repeats["state"] != "failed"]
     if clashes.empty:
-        return trials.drop(repeats.index).reset_index(drop=True)
+        return trials.drop(repeats.index)
     trial = clashes.loc[clashes.index.min()]
     twins = shared.index[(shared[key] == trial[key]).all(axis=1) & (shared["state"] != "failed")]
     first, second = sorted(twins)[:2]

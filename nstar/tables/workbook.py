@@ -3,7 +3,7 @@
 import io
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -13,11 +13,11 @@ import openpyxl
 from nstar.errors import InputError, NstarError
 from nstar.tables.grid import Row, split_header, tabulate, undecorated
 from nstar.tables.limits import Limit
-from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score
+from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score, quoted
 
 
 def read_workbook(data: bytes, recognises: Recogniser, limit: Limit) -> Table:
-    """The first visible sheet among those with the best header."""
+    """The first visible sheet among those with the best header, unless another continues it."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             # zipfile never yields more than a member declares.
@@ -28,12 +28,27 @@ def read_workbook(data: bytes, recognises: Recogniser, limit: Limit) -> Table:
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             with closing(book):
-                sheet = max(book.worksheets, key=lambda sheet: _rank(sheet, recognises, limit))
-                return undecorated(tabulate(*split_header(_rows(sheet, limit), recognises), limit))
+                return _only_table(book.worksheets, recognises, limit)
     except NstarError:
         raise
     except Exception as error:  # a damaged workbook fails in openpyxl in many different ways
         raise InputError(f"the workbook is damaged, or is not xlsx ({error})") from error
+
+
+def _only_table(sheets: Sequence[Any], recognises: Recogniser, limit: Limit) -> Table:
+    ranks = [_rank(sheet, recognises, limit) for sheet in sheets]
+    best, *rivals = (sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == max(ranks))
+    table = undecorated(tabulate(*split_header(_rows(best, limit), recognises), limit))
+    for rival in rivals if any(map(recognises, table.names)) else ():
+        names, body = split_header(_rows(rival, limit), recognises)
+        if names == table.names:
+            other = undecorated(tabulate(names, body, limit))
+            if len(other) and other.columns != table.columns:
+                raise InputError(
+                    f"the sheets {quoted(best.title)} and {quoted(rival.title)} have the same "
+                    "columns and different rows; put all rows on one sheet, or hide the others"
+                )
+    return table
 
 
 def _rank(sheet: Any, recognises: Recogniser, limit: Limit) -> tuple[int, bool, bool]:

@@ -55,6 +55,11 @@ TEXTS = {
     "counts as floats": TRIALS.astype({"d": float, "n": float, "seed": float}).to_csv(index=False),
     "counts with three decimals": CSV.replace(",8,", ",8.000,").replace(",16,", ",16.000,"),
     "an index column": TRIALS.to_csv(),
+    "row numbers with no heading": TRIALS.set_axis(TRIALS.index + 1).to_csv(
+        sep=" ", index_label=False
+    ),
+    "times as text": TRIALS.assign(seconds="0:01:23").to_csv(index=False),
+    "a parent row for a cell": f"{HEADER}\ncafé,8,500,,\n{BODY}",
     "reversed columns": TRIALS.iloc[:, ::-1].to_csv(index=False),
     "words for names": "Arm,D,N,Seed, Test Error \n" + BODY,
     "synonyms": "model,input_dim,n_train,repeat,testMSE\n" + BODY,
@@ -105,8 +110,9 @@ def test_a_file_gives_the_clean_trials(form):
         [ROWS],
         [[["Notes"], ["n", "the sample size"]], [["Results"], [], *([None, *row] for row in ROWS)]],
         [[[str(cell) for cell in row] for row in ROWS]],
+        [ROWS, ROWS, ROWS[:1]],
     ],
-    ids=["plain", "offset, after a sheet of notes", "numbers as text"],
+    ids=["plain", "offset, after a sheet of notes", "numbers as text", "a copy and a template"],
 )
 def test_a_workbook_gives_the_clean_trials(sheets):
     read = read_trials(workbook(*sheets))
@@ -216,6 +222,30 @@ def test_infinite_errors_are_diverged_and_missing_ones_are_lost():
     inf, nan = np.inf, np.nan
     np.testing.assert_array_equal(read["test_error"], [inf, inf, nan, nan, nan, 0, inf, nan])
     assert "".join(state[:2] for state in read["state"]) == "didifafafadodifa"
+
+
+def test_a_finished_run_with_no_error_diverged_unless_it_was_run_again():
+    runs = pd.DataFrame(
+        {
+            "status": ["FINISHED", "FINISHED", "FAILED", "FINISHED"],
+            "params.d": [8, 8, 16, 32],
+            "params.n": 100,
+            "metrics.test_error": [np.nan, 0.5, np.nan, np.nan],
+        }
+    )
+    for source in (runs, runs.to_csv().encode(), runs.to_csv(na_rep="nan").encode()):
+        read = read_trials(source)
+        assert read["state"].tolist() == ["done", "failed", "diverged"]
+        np.testing.assert_array_equal(read["test_error"], [0.5, np.nan, np.inf])
+
+
+def test_trials_spread_over_sheets_are_not_cut_to_the_first():
+    with pytest.raises(InputError, match="'Sheet1' and 'Sheet2' have the same columns"):
+        read_trials(workbook(ROWS[:9], ROWS[:1] + ROWS[9:]))
+
+
+def test_a_column_of_someone_elses_priors_is_no_disclosure():
+    assert "priors" not in read_trials(TRIALS.assign(priors="flat"))
 
 
 def test_an_arm_called_mean_is_not_taken_for_totals():

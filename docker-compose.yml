@@ -142,7 +142,7 @@ services:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
 configs:
-  # MLflow and nstar both have tables named `jobs` and `alembic_version`.
+  # A database of its own, so that each can be backed up and migrated alone.
   mlflow-database:
     content: CREATE DATABASE mlflow;
 

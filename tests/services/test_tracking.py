@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import math
+import subprocess
 import sys
 import uuid
 from collections import Counter
@@ -19,9 +20,10 @@ from nstar.spec.sweep import SweepSpec
 from nstar.status import TrialCounts
 from nstar.trials import Job, Trace, TrialRecord
 from nstar_services.store import Store, new_holder
-from nstar_services.store.queue import Member, Place, Queue, Update
+from nstar_services.store.queue import Queue
+from nstar_services.store.updates import Member, Place, Update
 from nstar_services.tracking import names
-from tests.support.service import Command, environment, until
+from tests.support.service import NSTAR, Command, environment, until
 from tests.support.sweeps import tiny_spec
 from tests.support.tracking import Proxy, flat_run, mlflow_server
 
@@ -285,6 +287,17 @@ def test_the_backlog_and_the_cause_show_while_mlflow_is_down(lab, mlflow, proxy)
     proxy.down = False
     mlflow.assert_shows(sweep_id, lab.exported(sweep_id))
     until(lambda: lab.store.health()["mlflow"].up)
+
+
+def test_ui_catches_up_a_server_that_was_down_and_shows_no_password(tmp_path, mlflow):
+    uri = mlflow.url.replace("://", "://ada:hunter2@")
+    with Store.open(Settings(home=tmp_path)) as store:
+        sweep_id = store.submit(SweepSpec.parse(json.dumps(tiny_spec(name="left behind")))).id
+        env = environment(tmp_path, MLFLOW_TRACKING_URI=uri, BROWSER="true")
+        ui = subprocess.run([NSTAR, "ui"], env=env, capture_output=True, text=True, check=True)
+        assert "hunter2" not in ui.stdout + ui.stderr
+        assert store.status(sweep_id).links.mlflow.startswith(f"{mlflow.url}/#/")
+    assert mlflow.runs(sweep_id)[None, None]["status"] == "SCHEDULED"
 
 
 def test_a_lost_reply_doubles_nothing(lab, mlflow, proxy):

@@ -65,6 +65,8 @@ class Network:
             machine.run("ip", "link", "set", "eth0", "up")
             machine.run("hostname", name)
             machine.run("mount", "--bind", hosts, "/etc/hosts")
+            # Ray's sessions, and its note of the latest cluster, stay off the host.
+            machine.run("mount", "--mkdir", "-t", "tmpfs", "tmpfs", "/tmp/ray")
 
     def __getitem__(self, name):
         return self.machines[name]

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import ipaddress
 import os
 import shutil
@@ -13,6 +14,7 @@ from typing import IO, Literal
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
+from nstar_services.tracking.location import without_logins
 
 Role = Literal["serve", "ui"]
 
@@ -79,18 +81,32 @@ def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
                 )
             time.sleep(0.02)
         file.truncate(0)
-        file.write(f"{url} {os.getpid()}\n")
+        file.write(f"{url} {_database_mark(settings)} {os.getpid()}\n")
         file.flush()
         yield
 
 
 def claimed_url(settings: Settings, role: Role) -> str | None:
     """Where the live holder of the role listens, if there is one."""
+    return next(iter(_live_claim(settings, role)), None)
+
+
+def service_on_same_database(settings: Settings) -> str | None:
+    """The URL of the live service, if it would see a sweep that these settings submit."""
+    words = _live_claim(settings, "serve")
+    return words[0] if _database_mark(settings) in words else None
+
+
+def _live_claim(settings: Settings, role: Role) -> list[str]:
     try:
         with (settings.home / f"{role}.lock").open() as file:
-            return None if _lock(file, fcntl.LOCK_SH) else file.read().partition(" ")[0] or None
+            return [] if _lock(file, fcntl.LOCK_SH) else file.read().split()
     except OSError:
-        return None
+        return []
+
+
+def _database_mark(settings: Settings) -> str:
+    return hashlib.sha256(without_logins(settings.database_url or "").encode()).hexdigest()[:16]
 
 
 def _lock(file: IO[str], kind: int) -> bool:

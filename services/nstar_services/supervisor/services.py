@@ -70,15 +70,17 @@ def serve(
 
 
 def ui(settings: Settings, *, port: int, announce: Announce, on_ready: Announce) -> None:
-    """Serve MLflow's UI until SIGINT or SIGTERM, or return at once if it is served already.
+    """Serve MLflow's UI until SIGINT or SIGTERM, unless it is served already.
 
-    Either way, ``on_ready`` is called with its URL.
+    Either way, ``on_ready`` is called with its URL, and MLflow gets the sweeps that it lacks.
     """
     location = Location.of(settings)
     if (live := claimed_url(settings, "ui")) or location.remote:
         if (known := location.ui_url(live)) is None:
             raise InputError("Set NSTAR_MLFLOW_PUBLIC_URL to the address of this MLflow's UI.")
         on_ready(known)
+        if not live and not live_service(settings):
+            _catch_up(settings, announce)
         return
     require_disk(settings)
     url = local_url(_LOOPBACK, port)
@@ -134,6 +136,23 @@ def node(
             child("exporter", module("nstar_services.tracking"), settings),
         ]
     _supervise(settings, children, announce, {})
+
+
+def _catch_up(settings: Settings, announce: Announce) -> None:
+    """Export what earlier runs left behind, for `NSTAR_FLUSH_SECONDS` at most."""
+    from nstar_services.store import Store
+
+    exporter = Child("exporter", module("nstar_services.tracking"), settings, announce=announce)
+    deadline = time.monotonic() + settings.flush_seconds
+    with Store.open(settings) as store, _stop_signals() as received:
+        try:
+            while store.unexported() and not received:
+                if time.monotonic() > deadline:
+                    raise UnavailableError(f"MLflow is still behind; see {exporter.log_path}.")
+                exporter.tend()
+                time.sleep(0.2)
+        finally:
+            stop([exporter])
 
 
 def _require_ray_token() -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
 from nstar_services.supervisor.children import Child, module, stop
-from nstar_services.supervisor.claims import claimed_url, require_disk
+from nstar_services.supervisor.claims import require_disk, service_on_same_database
 
 if TYPE_CHECKING:
     from nstar_services.store import Store
@@ -31,10 +31,15 @@ class Session:
             "exporter", module("nstar_services.tracking", "--only", sweep_id), settings
         )
 
+    @property
+    def service(self) -> str | None:
+        """The URL of the service that runs the sweep at present, if one does."""
+        return service_on_same_database(self._settings)
+
     def check(self) -> None:
         """Restart what has died. Call it a few times a second; it raises if waiting is futile."""
         require_disk(self._settings)
-        if claimed_url(self._settings, "serve") is not None:
+        if self.service is not None:
             self.close()
             return
         if not self._store.status(self._id).ended:
@@ -55,7 +60,7 @@ class Session:
             if time.monotonic() > deadline or self._exporter.failures >= _MOST_FAILURES:
                 self.mlflow_problem = self._why_behind(seconds)
                 return False
-            if claimed_url(self._settings, "serve") is None:
+            if self.service is None:
                 self._exporter.tend()
             time.sleep(0.1)
         return True

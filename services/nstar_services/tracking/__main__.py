@@ -8,6 +8,14 @@ import sys
 
 from nstar.errors import InputError, NstarError
 from nstar.settings import load_settings
+from nstar_services.tracking.location import without_logins
+
+
+class _WithoutLogins(logging.Formatter):
+    """MLflow's errors quote the whole tracking URI, which may hold a password."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return without_logins(super().format(record))
 
 
 def main() -> int:
@@ -15,7 +23,9 @@ def main() -> int:
     parser.add_argument("--only", metavar="SWEEP_ID", help="export this sweep alone")
     parser.add_argument("--server", metavar="URL", help="where nstar serves the UI; it is watched")
     options = parser.parse_args()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_WithoutLogins("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("nstar_services").setLevel(logging.INFO)
     # It shares the cores with training. No signal is caught: an export may be cut at any point.
     os.nice(5)

@@ -18,7 +18,7 @@ from nstar_services.store import Store, new_holder
 from nstar_services.tracking import names
 from nstar_services.tracking.backend import Backend
 from nstar_services.tracking.layout import Snapshot, sweep_run
-from nstar_services.tracking.location import Location
+from nstar_services.tracking.location import Location, without_logins
 from nstar_services.tracking.mirror import mirror
 
 logger = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Exporter:
         done = snapshot.status.trials.done
         self._store.mark_exported(sweep_id, revision=revision, trials=done, link=link)
         if snapshot.study is not None:
-            logger.info("sweep %s: exported to MLflow", sweep_id)
+            logger.info("sweep=%s exported to MLflow", sweep_id)
 
     def _snapshot(self, status: Status) -> Snapshot:
         store, spec = self._store, self._store.spec(status.id)
@@ -167,7 +167,7 @@ class Exporter:
     def _note_failure(self, sweep_id: str, progress: _Progress, error: Exception) -> None:
         if self._check_store() is None:  # MLflow is up, so the cause lies with this sweep
             logger.error(
-                "sweep %s: the export failed, and will be retried", sweep_id, exc_info=error
+                "sweep=%s the export failed, and will be retried", sweep_id, exc_info=error
             )
             progress.failures += 1
             progress.not_before = time.monotonic() + min(_LONGEST_PAUSE, 2**progress.failures / 4)
@@ -236,10 +236,10 @@ class Exporter:
 
 
 def _root_cause(error: BaseException) -> str:
-    """The innermost error, which is the readable one and does not quote the URL's password."""
+    """The innermost error, which is the readable one."""
     while cause := error.__cause__ or error.__context__:
         error = cause
-    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:300]
+    return without_logins(str(error).strip().partition("\n")[0] or type(error).__name__)[:300]
 
 
 @contextmanager

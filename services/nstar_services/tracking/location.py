@@ -1,5 +1,6 @@
 """Where MLflow keeps its runs, and where people find them."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -61,6 +62,11 @@ class Location:
         if self.remote:
             return self.shown_uri.rstrip("/") if self.uri.startswith("http") else None
         return served_at or DEFAULT_UI_URL
+
+
+def without_logins(text: str) -> str:
+    """The text, with the user name and password left out of each URL in it."""
+    return re.sub(r"://[^/\s]*@", "://", text)
 
 
 def sqlite_uri(path: Path) -> str:

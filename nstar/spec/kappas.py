@@ -37,10 +37,6 @@ class Kappa(Section):
         """The time of one value, relative to that of `exp`."""
         return 1.0
 
-    def decay(self, d: int) -> float | None:
-        """The b of eigenvalues that fall like k^-b, or None if they fall faster than any power."""
-        return None
-
 
 class Exp(Kappa):
     """exp((t - 1) / sigma²), which is the Gaussian kernel on the sphere."""
@@ -66,9 +62,6 @@ class Laplace(Kappa):
     def cost(self) -> float:
         return 3.5
 
-    def decay(self, d: int) -> float:
-        return d
-
 
 class Arccos0(Kappa):
     """The kernel of random step features. It cannot learn even degrees of 2 or more."""
@@ -80,9 +73,6 @@ class Arccos0(Kappa):
 
     def cost(self) -> float:
         return 5.0
-
-    def decay(self, d: int) -> float:
-        return d
 
 
 class Arccos1(Kappa):
@@ -99,9 +89,6 @@ class Arccos1(Kappa):
 
     def cost(self) -> float:
         return 8.0 * self.depth
-
-    def decay(self, d: int) -> float:
-        return d + 2
 
 
 class Ntk(Kappa):
@@ -120,9 +107,6 @@ class Ntk(Kappa):
 
     def cost(self) -> float:
         return 8.5 * self.depth
-
-    def decay(self, d: int) -> float:
-        return d
 
 
 class Polynomial(Kappa):

@@ -13,7 +13,9 @@ from nstar.image_files import read_images
 from nstar.spec.base import Task
 from nstar.spec.fields import Count, FollowsD, Index, NonNegative
 from nstar.spec.groups import AnyGroup, Cyclic
+from nstar.theory.harmonics import multiplicity
 
+MOST_TARGET_STEPS = 1_000_000
 TEST_SAMPLES = 1024
 """Each test point costs a row of kernel values, so these tasks take fewer than the others."""
 
@@ -42,11 +44,29 @@ class Invariant(Task):
                 self.group.terms(d)
             except TooLargeError as error:
                 yield Problem("group", str(error))
+            else:
+                yield from self._cost_problems(d)
         if self.target == "rough" and (1 - self.threshold**2) ** ((d - 1) / 2) < 1e-3:
             yield Problem(
                 "threshold",
                 f"at d={d} the cap holds under one input in a thousand; "
                 "try {scale: 1.5, power: -0.5, max: 0.7}",
+            )
+
+    def _cost_problems(self, d: int) -> Iterator[Problem]:
+        if self.target == "rough":
+            return
+        if multiplicity(d, self.degree) > 10**300:
+            yield Problem("degree", f"has over 1e300 harmonics at d={d}; lower it")
+        # Each degree runs its own recurrence for every member. A set's variance takes every pair.
+        size = self.group.size(d)
+        steps = size * self.degree * (self.degree + 1) // 2
+        steps *= 1 if self.group.closed else 1 + size // TEST_SAMPLES
+        if steps > MOST_TARGET_STEPS:
+            yield Problem(
+                "degree",
+                f"{self.degree} over {size:,} members takes {steps:,} steps for each label, "
+                f"against a limit of {MOST_TARGET_STEPS:,}. Lower it, or d",
             )
 
     def default_test_samples(self) -> int:

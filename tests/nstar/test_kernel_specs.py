@@ -85,6 +85,8 @@ def test_an_impossible_kernel_is_refused_with_a_way_out(model, d, message):
     [
         ("{kind: invariant, group: {kind: symmetric}}", 40, "task.group: symmetric at d=40"),
         ("{kind: invariant, target: rough}", 40, "task.threshold"),
+        ("{kind: invariant, group: {kind: symmetric}, degree: 100}", 8, "task.degree: .* steps"),
+        ("{kind: invariant, group: {kind: cyclic, step: 65536}, degree: 100}", 65536, "1e300"),
         ("{kind: invariant}", 1, "at least 2"),
         ("{kind: local}", 2, "at least 3"),
         ("{kind: interaction}", 8, "multiple of its patch"),
@@ -101,6 +103,11 @@ def test_groups_far_too_large_to_list_are_accepted_where_there_is_a_shortcut(kin
         "a", d
     )
     assert recipe.model.method(d) != "members"
+
+
+def test_a_ridge_beyond_float32_is_refused():
+    with pytest.raises(SpecError, match=r"training\.ridge: must be at most"):
+        spec("{kind: kernel}", 8, training="{ridge: 1e39}")
 
 
 def test_a_gram_matrix_past_the_memory_limit_is_refused_and_a_search_stops_short_of_it():

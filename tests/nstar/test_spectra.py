@@ -36,7 +36,6 @@ def test_eigenvalues_decay_at_the_reference_power_whatever_the_depth(name, offse
     mu = eigenvalues(d, kappa(name), max_degree=high)
     slope = math.log(mu[low] / mu[high]) / math.log((high + d / 2 - 1) / (low + d / 2 - 1))
     assert slope == pytest.approx(d + offset, abs=0.05)
-    assert kappa(name).decay(d) == d + offset
 
 
 @pytest.mark.parametrize(("d", "sigma"), [(2, 1), (3, 0.01), (40, 0.3), (200, 0.5)])

@@ -24,7 +24,7 @@ def build(model: ConvKernel, d: int, like: Tensor) -> KernelFunction:
 
 def _autocorrelation(h: Taps) -> Taps:
     """By direct sums, so that an offset out of reach has a weight of exactly 0."""
-    return np.correlate(np.concatenate([h, h[:-1]]), h)
+    return np.correlate(np.concatenate([h, h[:-1]]), np.trim_zeros(h, "b"))[: len(h)]
 
 
 def _circulant(h: Taps) -> Taps:

@@ -32,7 +32,7 @@ class Fit:
 
     @property
     def rkhs_norm(self) -> float:
-        return math.sqrt(max(float((self.coefficients * self.fitted).sum()), 0))
+        return math.sqrt(max(float((self.coefficients.double() * self.fitted).sum()), 0))
 
 
 def leave_one_out(n: int, solutions: Solutions) -> Tensor:

@@ -2,7 +2,7 @@
 name: downsampling
 task: {kind: sparse, function: product, coordinates: [0, -1]}
 dims: [16]
-samples: [128, 512, 2048]
+samples: [256, 2048]
 seeds: 4
 arms:
   stride:

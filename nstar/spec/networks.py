@@ -81,7 +81,7 @@ class Network(Model):
     activations: Activations = "relu"
     """One value, `{first, middle, last}`, or a list with an entry per layer."""
     init: Literal["balanced", "pooling", "uniform"] = "balanced"
-    """`uniform` is torch's default. `pooling` is a prior in favour of sums over positions."""
+    """`uniform` is torch's default. `pooling` is a prior: layers start by adding up positions."""
     initial_bias: RealOfD | None = None
     """Start every hidden bias at this value."""
 
@@ -235,7 +235,7 @@ class Cnn(LocalNetwork):
 
 
 class Lcn(LocalNetwork):
-    """A locally connected network: a CNN with weights and biases of its own at every position."""
+    """A locally connected network: a CNN whose positions share no parameters."""
 
     shared: ClassVar[bool] = False
     kind: Literal["lcn"]

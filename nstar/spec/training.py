@@ -50,7 +50,7 @@ class GradientTraining(Training):
     steps: CountOfD = 2000
     """Optimiser steps."""
     batch_size: CountOfD = 64
-    """Batches are always full and run on across epochs. A smaller n is one batch."""
+    """Samples in a step. A batch may span two epochs. With fewer samples, each step uses all."""
     restarts: CountOfD = 1
     """Initialisations to train. The lowest training objective is kept."""
     halving: Halving | None = None

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from nstar.spec.sweep import SweepSpec
-from tests.support.inline import results_inline
+from tests.support.inline import results_inline, run_inline
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -33,6 +33,14 @@ def test_a_cnn_learns_a_far_pair_that_least_squares_cannot():
     assert arms["cnn"].thresholds[-1].n < 600
     assert arms["cnn"].exponent.value < 0.55
     assert {threshold.censored for threshold in arms["least-squares"].thresholds} == {"above"}
+
+
+def test_the_near_pair_of_figure_2_is_learned_from_400_samples():
+    spec = SweepSpec.load(EXAMPLES / "figure-2.yaml")
+    near = {label: arm for label, arm in spec.arms.items() if label.startswith("near")}
+    errors = run_inline(spec.model_copy(update={"arms": near})).groupby("arm").test_error.median()
+    assert errors["near-cnn"] < 0.05
+    assert min(errors["near-fcn"], errors["near-least-squares"]) > 0.5
 
 
 def test_halving_and_a_low_stop_loss_leave_n_star_within_its_interval():

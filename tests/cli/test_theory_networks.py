@@ -7,6 +7,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from nstar.errors import InputError
 from nstar_cli.theory_networks import app
 from nstar_workers.networks import checks
 
@@ -52,6 +53,12 @@ def test_the_risk_of_a_trained_net_is_labelled_a_shape_and_discloses_the_prior()
     assert "prior" in trained["note"]
     given = reply("risk", "--n", "300", "--norm", str(trained["norm"]))
     assert given["excess_risk_shape"] == trained["excess_risk_shape"]
+
+
+@pytest.mark.parametrize("size", [("--d", "65536"), ("--n", "100000000")])
+def test_a_net_too_large_to_train_here_is_refused(size):
+    with pytest.raises(InputError, match="--norm"):
+        reply("risk", *size)
 
 
 @pytest.mark.parametrize("command", ["fano", "constructions"])

@@ -30,6 +30,8 @@ APART = 1e-6
 POINTS = 256
 PACKING_POINTS = 200_000
 LARGEST_D = 1024
+MOST_SECONDS = 60
+MOST_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,6 +255,11 @@ def theorem_trial(
         "arms": {kind: {"model": model, "training": training}},
     }
     recipe = SweepSpec.parse(json.dumps(spec)).recipe(kind, d)
+    if recipe.seconds(n) > MOST_SECONDS or recipe.memory_bytes(n) > MOST_BYTES:
+        raise InputError(
+            f"training at d={d} and n={n} would take over {MOST_SECONDS} s or "
+            f"{MOST_BYTES >> 30} GiB; train it in a sweep, and pass its operator_norm as --norm"
+        )
     [trial] = run_job(Job(recipe=recipe, trials=((n, seed),)))
     if trial.state == "diverged":
         raise InputError(f"training diverged at noise={noise}, so there is no norm to use")

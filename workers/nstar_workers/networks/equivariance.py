@@ -55,7 +55,7 @@ def _trained_predictions(
 
 
 def check_equivariance(d: int = 16, *, seed: int = 0) -> list[Check]:
-    """Transform the data and the first layer together, train, and compare predictions.
+    """Whether a net and its twin, moved along with the inputs, still agree after training.
 
     Every pair of nets agrees before training, so that any gap is the work of training.
     """

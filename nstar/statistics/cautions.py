@@ -32,8 +32,14 @@ def lost_trials(cells: Cells) -> Found:
     (arm, d, n), count = lost[:, places.starts], places.sizes
     for own in Segments.by(arm).slices:
         names = _names(d[own], n[own])
-        seen = f"{_trials(count[own].sum())} lost to faults and left out, at {_listing(names)}."
-        remedy = "Mend the cause, which the sweep's status gives, and retry."
+        cause = "lost to faults" if cells.from_sweep else "without a test error"
+        seen = f"{_trials(count[own].sum())} {cause} and left out, at {_listing(names)}."
+        remedy = (
+            "Mend the cause, which the sweep's status gives, and retry."
+            if cells.from_sweep
+            else "Write inf for the error of any that diverged, or n* comes out too small. "
+            "Run the others again."
+        )
         yield int(arm[own.start]), _warning("lost_trials", seen, remedy, names)
 
 
@@ -55,6 +61,8 @@ def optimization_failures(cells: Cells, target: float) -> Found:
         remedy = (
             "Raise training.steps or training.restarts, or change the model's size, init or lr."
         )
+        if cells.arms[arm].metric != "relative_mse":
+            remedy += " Check too that target_error is above the noise in the labels."
         yield arm, _warning("optimization_failure", seen, remedy, names)
 
 

@@ -54,6 +54,7 @@ class Cells:
     """
 
     statistic: Statistic
+    from_sweep: bool
     arms: list[ArmContext]
     lost: Array
     """Three rows: the arm, d and n of each lost trial."""
@@ -106,6 +107,7 @@ class Cells:
         curves = Segments.by(arm[first], effort[first], d[first])
         return cls(
             statistic=statistic,
+            from_sweep=own,
             arms=arms,
             lost=np.stack([arm[lost], d[lost], n[lost]]),
             errors=errors,

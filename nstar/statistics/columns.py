@@ -1,8 +1,5 @@
 """The columns of a table of trials."""
 
-REQUIRED = ("arm", "d", "n", "seed", "test_error")
-"""All that a table from elsewhere needs."""
-
 MEASURED = (
     *("arm", "d", "n", "seed", "state", "train_error", "test_error", "param_norm", "seconds"),
     *("effort", "engine", "device"),

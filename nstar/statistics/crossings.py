@@ -12,6 +12,10 @@ from nstar.statistics.resampling import variance_correction
 from nstar.statistics.segments import Array, Segments
 
 STEEP = math.log(rules.STEEP)
+STEP = math.log(3)
+"""A smaller fall that is a step all the same, if the curve is flat on both sides of it."""
+COARSE = math.log(4)
+"""A gap between sizes across which a curve that bends cannot be interpolated."""
 NEAR = 2.1
 """In a resample, any miss counts up to this multiple of the first size that meets the target."""
 IN_DOUBT = 0.3
@@ -77,6 +81,7 @@ def find_crossings(cells: Cells, target: float, draws: Array, uniform: Array) ->
     n = np.clip(smaller * (larger / smaller) ** share, smaller, larger)
     seeds = np.minimum(cells.seeds[before], cells.seeds[after])
     fall = log_error[before] - log_error[after]
+    crooked = (side == 0) & _crooked(cells, log_error, before, after)
 
     # The same for each resample.
     level = np.float32(log_target)
@@ -87,6 +92,7 @@ def find_crossings(cells: Cells, target: float, draws: Array, uniform: Array) ->
         rules.excess(np.take_along_axis(draws, end, axis=0), level) for end in (left, right)
     )
     unknown = (at_left - at_right > STEEP) | (seeds == 1)[:, None]
+    unknown |= crooked[:, None] & (left == before[:, None])
     drawn_share = np.where(unknown, uniform, rules.crossing_share(at_left, at_right))
     inside = drawn_share * (log_n[right] - log_n[left])
     # One that leaves the sizes tried is carried on at the slope of the observed crossing.
@@ -99,10 +105,23 @@ def find_crossings(cells: Cells, target: float, draws: Array, uniform: Array) ->
         before=before,
         after=after,
         share=share,
-        guessed=(side == 0) & ((fall > STEEP) | (seeds == 1)),
+        guessed=(side == 0) & ((fall > STEEP) | (seeds == 1) | crooked),
         seeds=seeds,
         deviations=((drawn - np.log(n)[:, None]) * (side == 0)[:, None]).astype(np.float32),
     )
+
+
+def _crooked(cells: Cells, log_error: Array, before: Array, after: Array) -> Array:
+    """Whether the segments next to each crossing show that its own is not straight in log-log."""
+    log_n, curves = np.log(cells.n), cells.curves
+    starts = np.stack([np.maximum(before - 1, curves.starts), before, after])
+    ends = np.stack([before, after, np.minimum(after + 1, curves.lasts)])
+    fall, gap = log_error[starts] - log_error[ends], log_n[ends] - log_n[starts]
+    slope = fall / np.maximum(gap, 1e-9)
+    own, beside, present = slope[1], slope[::2], (ends > starts)[::2]
+    step = (fall[1] > STEP) & present.any(axis=0) & (4 * beside < own).all(axis=0)
+    bent = (present & (np.abs(beside - own) > own / 4)).any(axis=0)
+    return step | (bent & (gap[1] > COARSE + 1e-9))
 
 
 def _last_misses(cells: Cells, missed: Array, first_hit: Array) -> Array:

@@ -35,7 +35,10 @@ def choose_laws(points: Points, power: Lines, series: Segments) -> list[Law]:
     flat = size <= np.maximum(power.margin, SLACK)
     span = np.maximum(largest - smallest, 1)
     slope_of_log = np.log1p(span / np.maximum(smallest, 0.1)) / span
-    verdicts = [~enough, flat & (size + power.margin < slope_of_log), flat]
+    level = series.sum(points.y * measured) / np.maximum(power.measured, 1)
+    beyond = series.max(points.side * (points.y - level[series.owner]))
+    refuted = beyond > 3 * np.sqrt(np.maximum(power.seed_variance, SLACK**2))
+    verdicts = [~enough, flat & (size + power.margin < slope_of_log) & ~refuted, flat]
     verdicts += [lead > needed, -lead > needed]
     names = ["undecided", "constant", "undecided", "power", "polylog"]
     return np.select(verdicts, names, "undecided").tolist()

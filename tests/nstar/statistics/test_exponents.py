@@ -121,3 +121,8 @@ def test_very_many_arms_are_each_compared_with_the_first():
     table = law_table(dims=[8], sizes=[100, 200], seeds=3)
     results = results_of(*(table.assign(arm=f"{k:02}") for k in range(70)))
     assert [set(c.arms) for c in results.comparisons] == [{"00", f"{k:02}"} for k in range(1, 70)]
+
+
+def test_a_bound_can_refute_a_constant_law():
+    table = law_table(lambda d: 100 if d < 4096 else 1e4, dims=WIDE, sizes=ladder(8, 256))
+    assert arm_of(table).law == "undecided"

@@ -100,3 +100,18 @@ def test_the_resampled_mean_has_the_textbook_standard_error():
     assert resampled(errors, "mean").std() == pytest.approx(
         np.std(errors, ddof=1) / 5**0.5, rel=0.08
     )
+
+
+@pytest.mark.parametrize(
+    "errors",
+    [{32: 0.3, 64: 0.3, 128: 0.06, 256: 0.06}, {n: 0.05 + 16 / n for n in (10, 100, 1000, 10000)}],
+    ids=["small step", "coarse grid"],
+)
+def test_a_curve_that_is_not_straight_at_the_crossing_widens_the_interval(errors):
+    found, sizes = threshold(curve_table(errors)), list(errors)
+    assert sizes[0] < found.low <= sizes[1] < sizes[2] <= found.high < sizes[3]
+
+
+def test_a_straight_curve_is_interpolated_even_on_a_coarse_grid():
+    found = threshold(law_table(dims=[8], sizes=[10, 100, 1000, 10000]))
+    assert (found.low, found.high) == pytest.approx((160, 160), rel=1e-4)

@@ -187,7 +187,8 @@ def test_several_calls_give_what_one_does_and_leave_their_input_alone(engine):
 )
 def test_a_diverging_neighbour_changes_nothing(engine, options):
     given = case(STRIDED["cnn"], lr=(1e30, 0.01), dataset=(0, 0), optimizer="sgd", **options)
-    together, alone = given.train(engine), given.take([1]).train(engine)
+    with np.errstate(all="ignore"):  # Triton's interpreter computes in NumPy
+        together, alone = given.train(engine), given.take([1]).train(engine)
     assert not np.isfinite(together.loss[0]).all()
     assert np.isfinite(alone.population.params).all()
     assert_same(engine, together.population.params[1:], alone.population.params)

@@ -1,7 +1,6 @@
 """What one column of a user's data stands for: quantities, dates, categories or identifiers."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from nstar.errors import InputError
+from nstar.tables.labels import label_key
 from nstar.tables.numbers import MISSING, Numbers, Values, read_numbers
 from nstar.tables.table import Table, quoted
 
@@ -43,7 +43,7 @@ def column_values(table: Table, column: int, numbers: Numbers) -> tuple[Values, 
     if read is not None:
         values[present] = read
         return values[codes], False
-    values[present] = np.unique([*map(_category, words)], return_inverse=True)[1]
+    values[present] = np.unique([*map(label_key, words)], return_inverse=True)[1]
     return values[codes], True
 
 
@@ -67,12 +67,6 @@ def _quantities(words: Sequence[str], name: str, rows: NDArray[np.int64]) -> Val
         bare = [text.replace(",", "") if THOUSANDS.fullmatch(text) else text for text in bare]
     (numbers,) = read_numbers(Table([name], [pa.array(bare, pa.large_string())], rows), [0])
     return None if numbers.unreadable.any() else numbers.values
-
-
-def _category(word: str) -> str:
-    """``Yes``, ``yes`` and ``YES.`` are one. In short codes, such as Aa and AA, case matters."""
-    word = unicodedata.normalize("NFKC", word).removesuffix(".")
-    return word.casefold() if len(word) > 2 or word.lower() == "no" else word
 
 
 def identifies(name: str, values: Values, is_text: bool) -> bool:

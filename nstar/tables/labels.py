@@ -34,6 +34,12 @@ def unmarked(cell: str) -> str:
     return _tidy(cell)
 
 
+def label_key(word: str) -> str:
+    """``Yes``, ``yes`` and ``YES.`` are one. In short codes, such as Aa and AA, case matters."""
+    word = unicodedata.normalize("NFKC", word).removesuffix(".")
+    return word.casefold() if len(word) > 2 or word.lower() == "no" else word
+
+
 def _needs_mark(text: str) -> bool:
     bare = text.lstrip("'")
     return bare != _tidy(bare) or _NOT_TEXT.fullmatch(bare) is not None

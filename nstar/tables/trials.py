@@ -10,6 +10,7 @@ import pandas as pd
 from nstar.errors import InputError
 from nstar.settings import load_settings
 from nstar.statistics.columns import TEXT
+from nstar.tables.labels import label_key
 from nstar.tables.names import FIELDS, Names, how_to_map
 from nstar.tables.numbers import Numbers, read_numbers
 from nstar.tables.reading import TableSource, read_table
@@ -52,6 +53,7 @@ def read_trials(
     trials = _without_repeats(table, trials, found)
     if "arm_order" not in trials:  # a sweep's own table gives that sweep's results, however few
         _check_enough(trials)
+        _join_spellings(trials)
         # No fault stopped these, so their NaN is what training produced.
         blown = ended[trials.index] & trials["test_error"].isna()
         trials.loc[blown, ["state", "test_error"]] = ["diverged", np.inf]
@@ -123,6 +125,18 @@ def _arms(table: Table, columns: list[int]) -> pd.Series | str:
         name = re.split(r"[./]", table.names[column])[-1]
         arms = arms.where(part.isna(), arms + f", {name}=" + part.fillna(""))
     return arms
+
+
+def _join_spellings(trials: pd.DataFrame) -> None:
+    """``CNN`` among rows of ``cnn`` is the same arm, unless the two ran the same trial."""
+    spellings: dict[str, list[str]] = {}
+    for label, _ in sorted(trials["arm"].value_counts().items(), key=lambda e: (-e[1], str(e[0]))):
+        spellings.setdefault(label_key(str(label)), []).append(str(label))
+    for usual, *others in spellings.values():
+        if others:
+            rows = trials["arm"].isin([usual, *others])
+            if not trials[rows].filter(["d", "n", "seed", "effort"]).duplicated().any():
+                trials.loc[rows, "arm"] = usual
 
 
 def _seeds(table: Table, column: int, numbers: pd.Series) -> pd.Series:

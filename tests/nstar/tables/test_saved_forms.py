@@ -58,6 +58,7 @@ TEXTS = {
     "row numbers with no heading": TRIALS.set_axis(TRIALS.index + 1).to_csv(
         sep=" ", index_label=False
     ),
+    "a label typed otherwise": CSV.replace("dense net", "Dense Net.", 1),
     "times as text": TRIALS.assign(seconds="0:01:23").to_csv(index=False),
     "a parent row for a cell": f"{HEADER}\ncafé,8,500,,\n{BODY}",
     "reversed columns": TRIALS.iloc[:, ::-1].to_csv(index=False),
@@ -246,6 +247,11 @@ def test_trials_spread_over_sheets_are_not_cut_to_the_first():
 
 def test_a_column_of_someone_elses_priors_is_no_disclosure():
     assert "priors" not in read_trials(TRIALS.assign(priors="flat"))
+
+
+def test_arms_that_ran_the_same_trials_stay_apart_however_alike_their_labels():
+    read = read_trials(CSV.replace("café", "Dense Net").encode())
+    assert set(read["arm"]) == {"Dense Net", "dense net"}
 
 
 def test_an_arm_called_mean_is_not_taken_for_totals():

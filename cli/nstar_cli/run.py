@@ -33,7 +33,7 @@ def run(
     from nstar_cli.progress import follow
     from nstar_services.intake import attended
     from nstar_services.store import Store
-    from nstar_services.supervisor import live_service, running
+    from nstar_services.supervisor import running
     from nstar_services.supervisor.claims import require_disk
 
     settings = settings_with(plugins=plugins, data_dir=data_dir)
@@ -44,7 +44,7 @@ def run(
         folder = out and writable_folder(out)
         sweep_id = held.enter_context(attended(sweep, store, settings))
         session = held.enter_context(running(settings, sweep_id))
-        service = live_service(settings)
+        service = session.service
         say(f"Sweep {sweep_id}" + (f", handed to the service at {service}" if service else ""))
         # Matplotlib loads while the workers start, and not after they have finished.
         threading.Thread(target=import_module, args=["nstar.report.files"]).start()

@@ -102,3 +102,16 @@ def test_in_the_effort_check_a_bound_counts_only_where_it_shows_a_fall():
     unreached = curve_table({10: 1.0, 400: 1.0}, effort=1)
     assert "effort_sensitive" in warnings_of(unreached, curve_table({10: 1, 40: 0.05}, effort=2))
     assert "effort_sensitive" not in warnings_of(unreached, curve_table({10: 1.0}, effort=2))
+
+
+def test_a_missing_error_is_put_down_to_a_fault_only_in_a_sweep():
+    table = curve_table({10: 0.3, 20: [float("nan"), 0.05, 0.05]})
+    assert "Write inf" in warnings_of(table)["lost_trials"].remedy
+    assert "retry" in warnings_of(table.assign(arm_order=0))["lost_trials"].remedy
+
+
+@pytest.mark.parametrize(("metric", "named"), [("noisy_mse", True), ("relative_mse", False)])
+def test_noise_in_the_labels_is_named_where_it_could_explain_a_failure(metric, named):
+    errors = dict.fromkeys((10, 20, 40), 0.3)
+    table = curve_table(errors, train_error=0.3, gradient_trained=1, metric=metric)
+    assert ("noise" in warnings_of(table)["optimization_failure"].remedy) == named

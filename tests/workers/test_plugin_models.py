@@ -163,6 +163,14 @@ def test_a_diverging_rate_is_counted_and_changes_nothing(zoo):
     assert (trial(lr=1e30).state, trial(lr=1e30).test_error) == ("diverged", np.inf)
 
 
+def test_nets_that_were_grouped_still_train_when_free_memory_falls(zoo, monkeypatch):
+    spec = spec_with(zoo, {"kind": "zoo", "how": "plain"}, training=SGD)
+    trials = [(9, 0), (9, 1), (9, 2)]
+    expected, free = records(spec, trials), iter([2**30])
+    monkeypatch.setattr("nstar_workers.engines.module.usable_bytes", lambda device: next(free, 0))
+    assert [r.test_error for r in records(spec, trials)] == [r.test_error for r in expected]
+
+
 def test_running_out_of_memory_midway_leaves_batch_norm_as_it_would_be(zoo, monkeypatch):
     training = SGD | {"restarts": 4, "halving": {"after": 0.5}}
     spec, trials = (

@@ -165,7 +165,8 @@ class ModuleEngine:
             self._pool,
             root_seed=self._root_seed,
             width=width,
-            stacked=self._most_together(width) > 1,
+            # A GPU's free memory may have fallen since these nets were grouped.
+            stacked=len(population.n) > 1 or self._most_together(width) > 1,
         )
 
 

@@ -1,6 +1,7 @@
 """Finds the plug-ins that the operator named, imports them, and describes what they register."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,7 @@ def absolute(setting: str) -> str:
             return str(Path(source).expanduser().absolute())
         return f"{Path.cwd()}{os.sep}:{source}" if root_of(source) == Path.cwd() else source
 
-    return ",".join(map(anchored, _listed(setting)))
+    return ",".join(anchored(source).replace(",", r"\,") for source in _listed(setting))
 
 
 def load(names: list[str]) -> Loaded:
@@ -93,7 +94,8 @@ def offered_here(setting: str) -> Offer:
 
 
 def _listed(setting: str) -> list[str]:
-    return [name for part in setting.split(",") if (name := part.strip())]
+    parts = re.split(r"(?<!\\),", setting)  # a folder's name may hold a comma
+    return [name for part in parts if (name := part.strip().replace(r"\,", ","))]
 
 
 def _unless_built_in(registration: Registration) -> Registration:

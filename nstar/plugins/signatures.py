@@ -24,7 +24,8 @@ def describe(registration: Registration, sha256: str | None) -> Description:
     signature = inspect.signature(registration.definition)
     if registration.role == "task" and not {"n", "d", "rng"} <= signature.parameters.keys():
         raise registration.fault("must have the parameters n, d and rng")
-    schemas = {name: _schema(registration, p) for name, p in _own(registration).items()}
+    found = {name: _schema(registration, p) for name, p in _own(registration).items()}
+    schemas = {name: schema for name, schema in found.items() if schema is not None}
     stamp = Stamp(
         sha256=sha256,
         builds=_builds(registration) if registration.role == "model" else "task",
@@ -81,7 +82,8 @@ def _annotation(registration: Registration, parameter: inspect.Parameter) -> Any
     return Any if default is None or default is parameter.empty else type(default)
 
 
-def _schema(registration: Registration, parameter: inspect.Parameter) -> dict[str, Any]:
+def _schema(registration: Registration, parameter: inspect.Parameter) -> dict[str, Any] | None:
+    """None for one that a spec cannot set and need not, such as ``activation=nn.ReLU``."""
     name = parameter.name
     if name == "noise" and registration.role == "task":
         raise registration.fault("cannot take noise: it returns clean targets, and nstar adds it")
@@ -94,9 +96,11 @@ def _schema(registration: Registration, parameter: inspect.Parameter) -> dict[st
             schema["default"] = to_jsonable_python(parameter.default)
         field_type(schema)
     except (PydanticUserError, PydanticSerializationError, NameError, TypeError, RecursionError):
+        if parameter.default is not parameter.empty:
+            return None
         raise registration.fault(
-            f"has a parameter {name!r} that a spec cannot set. Annotate it as int, float, bool, "
-            "str, a Literal or an Enum, or as a list, tuple or union of those"
+            f"has a parameter {name!r} that a spec cannot set. Give it a default, or annotate it "
+            "as int, float, bool, str, a Literal or an Enum, or as a list, tuple or union of those"
         ) from None
     return schema
 

@@ -174,6 +174,22 @@ def test_a_module_in_the_working_directory_is_found_from_another(tmp_path, monke
     assert [d.kind for d in load(sources(setting)).offer.descriptions] == ["plane", "flat"]
 
 
+def test_the_working_directory_may_have_a_comma_in_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "Doe, Jo", LINEAR_TASK).parent)
+    setting = absolute(absolute("mine.py"))
+    assert [d.kind for d in load(sources(setting)).offer.descriptions] == ["plane"]
+
+
+@pytest.mark.parametrize(
+    "parameter", ["act=np.tanh", "act=np.ndarray", "act: type = float", "act: np.dtype = None"]
+)
+def test_a_parameter_that_no_spec_can_set_keeps_its_default(tmp_path, parameter):
+    path = write(tmp_path, f'@nstar.model("m")\ndef m(d, width=3, {parameter}): ...')
+    assert spec_with(path, {"kind": "m"}).arms["a"].model.arguments == {"width": 3}
+    with pytest.raises(SpecError, match="act: unknown field"):
+        spec_with(path, {"kind": "m", "act": "relu"})
+
+
 def test_an_entry_point_needs_no_setting(tmp_path, monkeypatch):
     write(tmp_path, LINEAR_TASK, name="shipped/tasks.py")
     (info := tmp_path / "shipped-1.dist-info").mkdir()
@@ -207,7 +223,6 @@ def test_a_definition_in_this_process_serves_specs_read_in_it():
         ('@nstar.task("t")\ndef t(n, d): ...', "parameters n, d and rng", "@nstar"),
         ('@nstar.task("t")\ndef t(n, d, rng, noise=0): ...', "nstar adds it", "@nstar"),
         ('@nstar.model("m")\ndef m(d, kind=1): ...', "rename it", "@nstar"),
-        ('@nstar.model("m")\ndef m(d, act=np.tanh): ...', "'act' that a spec cannot", "@nstar"),
         ('@nstar.model("m")\ndef m(d, o: dict): ...', "'o' that a spec cannot", "@nstar"),
         (LINEAR_TASK * 2, "registered twice", "@nstar"),
     ],

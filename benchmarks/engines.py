@@ -9,31 +9,32 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks import ordinary, peak, vmapped
-from benchmarks.shapes import KINDS, ROOT_SEED, Workload, workload
+from benchmarks import peak
+from benchmarks.contenders import (
+    SHAPES,
+    Contender,
+    disagreement,
+    exit_code,
+    in_engine,
+    one_at_a_time,
+    row,
+    shape,
+    through_vmap,
+)
+from benchmarks.shapes import Workload, workload
 from nstar_workers.engines import choice
 from nstar_workers.engines.fused import FusedEngine
 from nstar_workers.engines.fused.cpu import host
-from nstar_workers.engines.interface import Engine
-from nstar_workers.engines.steps import checkpoints
-from nstar_workers.tasks.source import Floats
 
-SHAPES = ("cnn:16", "cnn:64", "cnn:256", "lcn:16", "lcn:64", "lcn:256", "fcn:16", "fcn:32")
-TOLERANCE = 0.01
-"""How far the median net's error may lie from the fused engine's, as a share of it."""
 SHORTEST_SECONDS = 0.5
 """A contender repeats until it has run this long, and its median time counts."""
-
-Predictor = Callable[[Floats], Floats]
-Contender = Callable[[Workload], Sequence[Predictor]]
-"""Trains the first nets of a workload, or all of them."""
 
 
 @dataclass(frozen=True)
@@ -41,38 +42,6 @@ class Timing:
     seconds: float
     """For one step of one net."""
     errors: list[float]
-
-
-def _one_at_a_time(work: Workload) -> list[Predictor]:
-    train = partial(ordinary.train, work.architecture, work.training, root_seed=ROOT_SEED)
-    return [
-        train(params, work.samples(net), lr=work.training.rates[0]).predict
-        for net, params in enumerate(work.population.params[:5])
-    ]
-
-
-def _vmapped(work: Workload) -> list[Predictor]:
-    params, lr = work.population.params, work.training.rates[0]
-    data = [work.samples(net) for net in range(len(params))]
-    nets = vmapped.train(work.architecture, work.training, params, data, lr=lr, root_seed=ROOT_SEED)
-    return [net.predict for net in nets]
-
-
-def _ours(engine: Engine, work: Workload) -> list[Predictor]:
-    progress = engine.train(
-        work.architecture,
-        work.training,
-        work.population,
-        work.data,
-        root_seed=ROOT_SEED,
-        start=0,
-        checkpoints=checkpoints(work.training.steps),
-    )
-    return [partial(_predict, work, params) for params in progress.population.params]
-
-
-def _predict(work: Workload, params: Floats, x: Floats) -> Floats:
-    return ordinary.Net(work.architecture, params).predict(x)
 
 
 def measure(contender: Contender, work: Workload) -> Timing:
@@ -86,32 +55,15 @@ def measure(contender: Contender, work: Workload) -> Timing:
     return Timing(statistics.median(seconds) / len(nets) / work.training.steps, errors)
 
 
-def disagreement(found: Timing, expected: Timing) -> float:
-    """The median over nets, since training can amplify rounding in a few of them."""
-    errors = np.array(found.errors)
-    return float(np.median(np.abs(errors / expected.errors[: len(errors)] - 1)))
-
-
-def _shape(text: str) -> tuple[str, int]:
-    kind, _, d = text.partition(":")
-    if kind not in KINDS or not d.isdecimal() or int(d) < 8 or int(d).bit_count() != 1:
-        raise argparse.ArgumentTypeError(f"{text} is not like cnn:32, with a power of 2 from 8 up")
-    return kind, int(d)
-
-
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
-    parser.add_argument("shapes", nargs="*", type=_shape, default=[*map(_shape, SHAPES)])
+    parser.add_argument("shapes", nargs="*", type=shape, default=SHAPES)
     parser.add_argument("--n", type=int, default=512, help="training samples")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--restarts", type=int, default=4, help="nets that share each seed's data")
     parser.add_argument("--avx2", action="store_true", help="keep every contender off AVX-512")
     return parser.parse_args(argv)
-
-
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -123,10 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.update(zip(names, ("avx2", "AVX2", "AVX2"), strict=True))
     torch.set_num_threads(1)
     contenders: dict[str, Contender] = {
-        "ordinary": _one_at_a_time,
-        "vmap": _vmapped,
-        "batched": partial(_ours, choice.engine("batched", "cpu")),
-        "fused": partial(_ours, FusedEngine(cpu=cpu)),
+        "ordinary": partial(one_at_a_time, "cpu"),
+        "vmap": partial(through_vmap, "cpu"),
+        "batched": partial(in_engine, choice.engine("batched", "cpu")),
+        "fused": partial(in_engine, FusedEngine(cpu=cpu)),
     }
     rate = peak.multiply_adds_per_second(cpu)
     print(
@@ -135,19 +87,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"with {cpu.lanes} lanes (torch: {torch.backends.cpu.get_cpu_capability()}), whose peak "
         f"is {rate / 1e9:.0f} G multiply-adds a second.\n"
     )
-    _row("Net", *contenders, "fused, of peak", "Median error", "Largest disagreement")
-    _row("---", *["---:"] * (len(contenders) + 3))
-    ratios, worst = [], 0.0
+    row("Net", *contenders, "fused, of peak", "Median error", "Largest disagreement")
+    row("---", *["---:"] * (len(contenders) + 3))
+    ratios, disagreements = [], []
     sizes = {name: getattr(options, name) for name in ("n", "steps", "seeds", "restarts")}
     for kind, d in options.shapes:
         work = workload(kind, d, **sizes)
         timings = {name: measure(contender, work) for name, contender in contenders.items()}
         slow, fused = timings["ordinary"], timings["fused"]
-        apart = np.max([disagreement(timing, fused) for timing in timings.values()])
-        worst = float(np.maximum(worst, apart))
+        apart = np.max([disagreement(timing.errors, fused.errors) for timing in timings.values()])
+        disagreements.append(apart)
         if kind != "fcn":
             ratios.append([slow.seconds / timing.seconds for timing in timings.values()])
-        _row(
+        row(
             f"{kind.upper()} d={d}",
             *(f"{t.seconds * 1e6:.4g} ({slow.seconds / t.seconds:.0f}x)" for t in timings.values()),
             f"{work.multiply_adds / fused.seconds / rate:.0%}",
@@ -158,11 +110,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         means = (
             f"{statistics.geometric_mean(column):.0f}x" for column in zip(*ratios, strict=True)
         )
-        _row("CNN and LCN, geometric mean", *means, "", "", "")
-    if not worst <= TOLERANCE:
-        print(f"The contenders' errors differ by more than {TOLERANCE:.0%}.", file=sys.stderr)
-        return 1
-    return 0
+        row("CNN and LCN, geometric mean", *means, "", "", "")
+    return exit_code(disagreements)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from torch import nn
 
 import nstar
 from benchmarks import ordinary
+from benchmarks.contenders import disagreement, exit_code, row
 from nstar.spec.training import GradientTraining
 from nstar.trials import Job, Recipe
 from nstar_workers.datasets import Dataset
@@ -27,7 +28,6 @@ from nstar_workers.plugins import modules
 SHAPES = ((16, 16), (64, 32), (64, 128))
 """d, and the width of the two hidden layers."""
 N = 512
-TOLERANCE = 0.01
 
 
 @nstar.model("benchmark-mlp")
@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "| MLP | Ordinary loop | One at a time | vmap | vmap's gain on each | Disagreement |\n"
         "| --- | ---: | ---: | ---: | ---: | ---: |"
     )
-    agreed = True
+    disagreements = []
     for d, width in SHAPES:
         recipe, times, errors = _recipe(d, width, options.steps), [], []
         for contender, seeds in contenders:
@@ -100,14 +100,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             started = time.process_time()
             errors.append(contender(recipe, seeds)[:few])
             times.append(1e3 * (time.process_time() - started) / seeds)
-        apart = np.median(np.abs(np.divide(errors, errors[0]) - 1), axis=1).max()
-        agreed &= bool(apart <= TOLERANCE)
+        apart = np.max([disagreement(found, errors[0]) for found in errors])
+        disagreements.append(apart)
         gains = " and ".join(f"{slow / times[-1]:.1f}x" for slow in times[:-1])
-        cells = [f"d={d}, width {width}", *(f"{t:.3g}" for t in times), gains, f"{apart:.0e}"]
-        print("|", " | ".join(cells), "|", flush=True)
-    if not agreed:
-        print(f"The contenders' errors differ by more than {TOLERANCE:.0%}.", file=sys.stderr)
-    return int(not agreed)
+        row(f"d={d}, width {width}", *(f"{t:.3g}" for t in times), gains, f"{apart:.0e}")
+    return exit_code(disagreements)
 
 
 if __name__ == "__main__":

@@ -25,11 +25,11 @@ def test_all_contenders_reach_the_same_errors(capsys):
 
 
 def test_a_contender_that_trains_less_fails_the_run(monkeypatch, capsys):
-    honest = engines._vmapped
+    honest = engines.through_vmap
 
-    def lazy(work):
-        return honest(replace(work, training=work.training.model_copy(update={"steps": 1})))
+    def lazy(device, work):
+        return honest(device, replace(work, training=work.training.model_copy(update={"steps": 1})))
 
-    monkeypatch.setattr(engines, "_vmapped", lazy)
+    monkeypatch.setattr(engines, "through_vmap", lazy)
     assert engines.main(["cnn:8", *TINY]) == 1
     assert "errors differ" in capsys.readouterr().err

@@ -6,8 +6,8 @@ samples: [256, 2048]
 seeds: 4
 arms:
   stride:
-    model: &net {kind: cnn, downsample: stride, depth: 4, filter: 2, channels: 4, activations: relu, init: uniform, initial_bias: 0.5}
-    training: &adam {optimizer: adam, lr: 0.01, schedule: cosine, steps: 2000, batch_size: 64, restarts: 8}
+    model: &net {kind: cnn, downsample: stride, depth: 4, filter: 2, channels: 8, activations: relu, init: uniform, initial_bias: 0.5}
+    training: &adam {optimizer: adam, lr: 0.01, schedule: cosine, steps: 3000, batch_size: 64, restarts: 3}
   average:
     model: {<<: *net, downsample: average}
     training: *adam

@@ -29,6 +29,11 @@ ZOO = """
             if how == "frozen":
                 self.hidden.requires_grad_(False)
                 self.unused = nn.Parameter(torch.ones(3))
+            if how == "aliased":
+                self.again = nn.Sequential(self.hidden)
+            if how == "tied":
+                self.again = nn.Linear(d, 6)
+                self.again.weight = self.hidden.weight
             if how == "recurrent":
                 self.rnn = nn.LSTM(2, 2, batch_first=True)
             if how == "attention":
@@ -37,6 +42,8 @@ ZOO = """
 
         def forward(self, x):
             h = self.hidden(x).tanh()
+            if self.how in ("aliased", "tied"):
+                h = h + self.again(-2 * x).relu()
             if self.how == "branching" and h.mean() > 0:
                 h = 2 * h
             if self.how == "loose":
@@ -115,6 +122,7 @@ def ordinary(recipe, n, seed):
     ("how", "through_vmap"),
     [
         *((how, True) for how in ("plain", "norm", "lazy", "frozen", "attention")),
+        *((how, True) for how in ("aliased", "tied")),
         *((how, False) for how in ("branching", "loose", "rebinding", "recurrent")),
     ],
 )

@@ -183,7 +183,14 @@ class _Stack:
         }
         self.fixed = _stacked_fixed(modules)
         self._modules = modules
-        self._call = vmap(lambda state, x: functional_call(first, state, x), randomness="same")
+        slots = _slots(first)
+
+        def call(state: dict[str, Tensor], x: Tensor) -> Tensor:
+            # torch's own tying does not restore a layer that the module holds under two names.
+            tensors = {slot: state[name] for slot, name in slots.items()}
+            return functional_call(first, tensors, x, tie_weights=False)
+
+        self._call = vmap(call, randomness="same")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._call(self.leaves | self.fixed, x)
@@ -247,6 +254,17 @@ class _ModuleCohort(Cohort):
 def _fixed(module: nn.Module) -> dict[str, Tensor]:
     frozen = {name: p for name, p in module.named_parameters() if not p.requires_grad}
     return {**dict(module.named_buffers()), **frozen}
+
+
+def _slots(module: nn.Module) -> dict[str, str]:
+    """Each attribute that holds a parameter or buffer, once, with that tensor's first name."""
+    names = {id(tensor): name for name, tensor in {**trainable(module), **_fixed(module)}.items()}
+    return {
+        slot: names[id(tensor)]
+        for prefix, layer in module.named_modules()
+        for named in (layer.named_parameters, layer.named_buffers)
+        for slot, tensor in named(prefix, recurse=False, remove_duplicate=False)
+    }
 
 
 def _stacked_fixed(modules: Sequence[nn.Module]) -> dict[str, Tensor]:

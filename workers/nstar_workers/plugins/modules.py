@@ -104,7 +104,7 @@ class Builder:
             raise definition.fault("must have trainable parameters, and only real ones")
         if self.build(definition, 1) is module:
             raise definition.fault("returns the same module on every call; build a new one")
-        forward = place_of(type(module).forward)
+        forward = place_of(module.forward)
         place = forward if any(path in forward for path in SOURCE_FILES) else None
         batch, outputs = len(self._x), self.recipe.task.outputs()
         shapes = [(batch,), (batch, 1)] if outputs == 1 else [(batch, outputs)]

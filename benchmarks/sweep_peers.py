@@ -58,10 +58,20 @@ def _brief(trial: Trial) -> Trial:
     return replace(recipe, training=recipe.training.model_copy(update={"steps": 5})), n, seed
 
 
+_warmed: list[object] = []
+
+
+def warm_trial(trial: Trial) -> dict[str, float]:
+    """A process first loads torch on a brief trial, which is not timed."""
+    if not _warmed:
+        _warmed.append(ordinary_trial(*_brief(trial)))
+    return ordinary_trial(*trial)
+
+
 def in_a_pool(trials: Sequence[Trial], cores: int) -> list[Measured]:
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(cores, spawn, ordinary_trial, _brief(trials[0])) as pool:
-        done = list(pool.map(ordinary_trial, *zip(*trials, strict=True)))
+    with ProcessPoolExecutor(cores, spawn) as pool:
+        done = list(pool.map(warm_trial, trials))
     return [(one["test_error"], one["ended"] - one["started"]) for one in done]
 
 
@@ -81,12 +91,14 @@ def _tune(trials: Sequence[Trial], cores: int, mlflow_url: str) -> list[Measured
         from ray import tune
         from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-        # Brief trials go first to warm each actor, and last so that every real one has a successor.
+        # Brief trials go first, while actors start, and last, to give each real one a successor.
         padding = [_brief(trials[0])] * 2 * cores
         padded = [*padding, *trials, *padding]
 
         def trainable(config: dict[str, Any]) -> dict[str, float]:
-            return ordinary_trial(*padded[config["trial"]])
+            from benchmarks.sweep_peers import warm_trial  # the actor's own, which remembers
+
+            return warm_trial(padded[config["trial"]])
 
         ray.init("local", num_cpus=cores, include_dashboard=False, log_to_driver=False)
         try:

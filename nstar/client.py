@@ -90,7 +90,7 @@ class Client:
     def sweeps(
         self, *, limit: int = 100, offset: int = 0, state: SweepState | None = None
     ) -> SweepPage:
-        query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})  # type: ignore[dict-item]
+        query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})
         return SweepPage.model_validate_json(self._call("GET", "/v1/sweeps", params=query).content)
 
     def status(self, sweep_id: str) -> Status:

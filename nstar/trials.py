@@ -12,9 +12,6 @@ from nstar.spec.base import Device, Model, Task, Training
 NUMERICS = 1
 """Part of every trial's key. Raise it when a change alters the draws or results of all kinds."""
 
-TrialState = Literal["done", "diverged", "failed"]
-"""``diverged`` is a result, with an infinite error. ``failed`` is a fault, and is never cached."""
-
 
 class Cell(NamedTuple):
     """One arm at one d and n. ``effort`` is 2 in the effort check."""

@@ -9,6 +9,7 @@ import uvicorn
 from nstar.settings import Settings
 from nstar_api.access import require_token
 from nstar_api.app import create_app
+from nstar_services.intake import DATA_FOLDER
 from nstar_services.store import Store
 
 
@@ -18,6 +19,7 @@ def serve(settings: Settings, *, host: str, port: int) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("nstar_api").setLevel(logging.INFO)
     with Store.open(settings) as store:
+        store.publish(DATA_FOLDER, str(settings.data_folder))
         # Loaded beside the first requests, so that neither they nor the first results wait for it.
         threading.Thread(target=import_module, args=["nstar.tables.fit"], daemon=True).start()
         uvicorn.run(

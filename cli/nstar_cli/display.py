@@ -125,7 +125,7 @@ def counts(status: Status) -> str:
 
 def faults(status: Status) -> Iterator[str]:
     for fault in status.faults:
-        place = ", ".join(filter(None, [fault.arm, fault.d and f"d={fault.d}"]))
+        place = ", ".join(filter(None, [fault.arm, f"d={fault.d}" if fault.d else None]))
         heading = f"Failed ({place}): {fault.message}" if place else f"Failed: {fault.message}"
         yield f"{fault.traceback.rstrip()}\n{heading}" if fault.traceback else heading
 

@@ -1,6 +1,7 @@
 """The `nstar` command. Every command imports what it needs when it runs, so `--help` is instant."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -16,7 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_PANELS = {
+_PANELS: dict[str, list[Callable[..., None]]] = {
     "On this machine": [run.run, fit.fit, service.ui, examples.examples, examples.schema],
     "With a service": sweeps.COMMANDS,
     "Running a service": [service.serve, service.api, upkeep.prune, upkeep.backup, upkeep.restore],

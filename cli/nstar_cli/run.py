@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from nstar.errors import SpecError
+from nstar.errors import Problem, SpecError
 from nstar_cli.options import AsJson, DataDir, Out, Plugins, SpecPath, settings_with
 from nstar_cli.output import say, writable_folder, write_files
 
@@ -73,14 +73,22 @@ def admit_here(path: Path, store: "Store", settings: "Settings") -> tuple["Setti
     """With no data folder set and no service to hand over to, files may lie beside the spec."""
     from nstar.spec.admission import admit
     from nstar.spec.sweep import read_spec_file
-    from nstar_services.intake import parsed
+    from nstar_services.intake import DATA_FOLDER, parsed
     from nstar_services.plugins import publish
     from nstar_services.supervisor import live_service
 
     source = read_spec_file(path, settings)
     publish(store, settings)
     spec = parsed(source, store, settings)
-    if settings.data_dir or live_service(settings):
+    if (service := live_service(settings)) and (folder := store.published(DATA_FOLDER)):
+        try:
+            return settings, admit(spec, settings.model_copy(update={"data_dir": Path(folder)}))
+        except SpecError as error:
+            if not any(folder in problem.message for problem in error.problems):
+                raise
+            why = f"The service at {service} would run this, and its data folder is the one above."
+            raise SpecError([*error.problems, Problem("", why)]) from None
+    if settings.data_dir:
         return settings, admit(spec, settings)
     beside = settings.model_copy(update={"data_dir": path.absolute().parent})
     try:

@@ -23,15 +23,13 @@ def serve(
     data_dir: DataDir = None,
 ) -> None:
     """Run the API, the workers and the MLflow UI on this machine."""
+    from nstar.plugins.loading import load_apart, sources
     from nstar_api.access import require_token
     from nstar_services import supervisor
 
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     require_token(settings, host)
-    if settings.plugins:
-        from nstar.plugins.loading import load_apart, sources
-
-        load_apart(sources(settings.plugins))  # a faulty one is named now, and not only in a log
+    load_apart(sources(settings.plugins))  # a faulty one is named now, and not only in a log
     supervisor.serve(
         settings,
         api_command=[sys.executable, "-P", "-m", "nstar_api", f"--host={host}", f"--port={port}"],

@@ -4,15 +4,15 @@ Those that only read, or that need no workers, fall back on the database in `NST
 service is set or running. So `nstar list` and `nstar results` also work after `nstar run`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nstar.errors import NotFoundError, UnavailableError
-from nstar_cli.options import AsJson, Out, Plugins, SpecPath, SweepId, Url, settings_with
+from nstar.errors import InputError, NotFoundError, UnavailableError
+from nstar_cli.options import AsJson, DataDir, Out, Plugins, SpecPath, SweepId, Url, settings_with
 from nstar_cli.output import say, writable_folder, write_files
 
 if TYPE_CHECKING:
@@ -124,11 +124,19 @@ def submit(
     raise typer.Exit(0 if status.state == "succeeded" else 1)
 
 
-def plan(spec: SpecPath, as_json: AsJson = False, plugins: Plugins = None, url: Url = None) -> None:
+def plan(
+    spec: SpecPath,
+    as_json: AsJson = False,
+    plugins: Plugins = None,
+    data_dir: DataDir = None,
+    url: Url = None,
+) -> None:
     """Show the trials, time and memory that a sweep would take."""
     from nstar_cli.display import plan_view, show
 
-    if _address(url):
+    if remote := url or settings_with().url:
+        if plugins or data_dir:
+            raise InputError(f"The service at {remote} has its own plug-ins and data folder.")
         with _client(url) as client:
             found = client.plan(spec)
     else:
@@ -136,7 +144,7 @@ def plan(spec: SpecPath, as_json: AsJson = False, plugins: Plugins = None, url: 
         from nstar_services import intake
         from nstar_services.store import Store
 
-        settings = settings_with(plugins=plugins)
+        settings = settings_with(plugins=plugins, data_dir=data_dir)
         with Store.open(settings) as store:
             settings, sweep = admit_here(spec, store, settings)
             found = intake.plan(sweep, store, settings)
@@ -155,7 +163,7 @@ def list_(
     from nstar_cli.display import show, sweeps_view
 
     with _service_or_store(url) as source:
-        page = source.sweeps(limit=limit, offset=offset, state=state.value if state else None)  # type: ignore[arg-type]
+        page = source.sweeps(limit=limit, offset=offset, state=state.value if state else None)
     if isinstance(page, tuple):
         page = SweepPage(items=tuple(page[0]), total=page[1], limit=limit, offset=offset)
     show(page, sweeps_view(page.items), as_json=as_json)
@@ -196,7 +204,7 @@ def resume(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
 
 
 def retry(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
-    """Run only the trials that failed."""
+    """Run only the trials that failed, or that a cancelled sweep never reached."""
     with _service_or_store(url) as source:
         _show_status(source.retry(sweep_id), as_json)
 
@@ -208,4 +216,15 @@ def delete(sweep_id: SweepId, url: Url = None) -> None:
     say(f"Sweep {sweep_id} is deleted.")
 
 
-COMMANDS = [submit, plan, list_, status, results, cancel, pause, resume, retry, delete]
+COMMANDS: list[Callable[..., None]] = [
+    submit,
+    plan,
+    list_,
+    status,
+    results,
+    cancel,
+    pause,
+    resume,
+    retry,
+    delete,
+]

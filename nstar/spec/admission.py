@@ -31,7 +31,8 @@ def admit(spec: SweepSpec, settings: Settings) -> Admitted:
     if problems := list(_count_problems(spec, settings)):
         raise SpecError(problems)
     spec = _pinned(spec, settings)
-    arms, notices = dict(spec.arms), []
+    arms = dict(spec.arms)
+    notices: list[str] = []
     for task in {spec.task_of(label): None for label in spec.arms}:
         notices += task.notices(settings.data_folder)
         if (held_out := task.most_test_samples()) and (spec.test_samples or 0) > held_out:
@@ -109,7 +110,7 @@ def _fitted_samples(
         if recipe.memory_bytes(high) > limit:
             if isinstance(sizes, tuple) or recipe.memory_bytes(low) > limit:
                 raise _too_large(label, recipe, high if isinstance(sizes, tuple) else low, limit)
-            most = bisect_right(range(1, high), limit, key=recipe.memory_bytes)
+            most = bisect_right(range(1, high), float(limit), key=recipe.memory_bytes)
             caps.append((most, f"a larger n at d={d} needs over {_size(limit)} of memory"))
     if not caps:
         return samples, None

@@ -110,6 +110,10 @@ def _plain_spacing(text: str) -> str:
     return re.sub(r"(?m)^[ \t]+$", "", text).rstrip("\x1a")
 
 
+def _line(event: Any) -> int:
+    return event.start_mark.line + 1
+
+
 def _scalar(event: yaml.ScalarEvent) -> Any:
     text = event.value
     if event.style or event.tag == "tag:yaml.org,2002:str" or len(text) > _LONGEST_NUMBER:
@@ -143,7 +147,7 @@ class _Builder:
         return found
 
     def _fault(self, event: Any, path: str, message: str) -> SpecError:
-        return _refusal(path, f"line {event.start_mark.line + 1}: {message}")
+        return _refusal(path, f"line {_line(event)}: {message}")
 
     def _count(self, event: Any, values: int, depth: int) -> None:
         self._values += values
@@ -193,7 +197,7 @@ class _Builder:
             place = f"{path}.{key[:100]}" if path else key[:100]
             if key in lines:
                 raise self._fault(event, place, f"repeated; it is first set on line {lines[key]}")
-            lines[key] = event.start_mark.line + 1
+            lines[key] = _line(event)
             value = self._value(next(self._events), place, depth)
             if key != "<<" or event.style:
                 own[key] = value

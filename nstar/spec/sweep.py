@@ -96,7 +96,7 @@ class Arm(Section):
 
     model: AnyModel
     """The model, selected by its `kind`."""
-    training: SerializeAsAny[Training] = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    training: SerializeAsAny[Training] = Field(default=None, validate_default=True)
     """How it is fitted. The fields depend on the model."""
     dims: Sizes | None = None
     """In place of the sweep's."""

@@ -16,6 +16,9 @@ from nstar.spec.sweep import SweepSpec
 from nstar_services.plugins import on_offer
 from nstar_services.store import Store
 
+DATA_FOLDER = "data folder"
+"""Under this name the API publishes its folder, for commands that hand it a sweep."""
+
 
 def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
     """The spec, checked against the plug-ins on offer without importing any."""

@@ -128,6 +128,18 @@ def test_run_hands_over_and_the_other_commands_agree(command, client, sweep, tmp
     assert command("cancel", sweep.id).returncode == 2
 
 
+def test_run_says_whose_data_folder_counts(command, service, tmp_path):
+    (tmp_path / "t.csv").write_text("a,y\n" + "".join(f"{i % 7},{i % 5}.5\n" for i in range(99)))
+    task = "task: {kind: table, file: t.csv, target: y}"
+    (tmp_path / "t.yaml").write_text(
+        f"name: t\n{task}\ndims: [1]\narms: {{a: {{model: {{kind: linear}}}}}}"
+    )
+    ended = command("run", "t.yaml", "--data-dir", ".")
+    assert ended.returncode == 2
+    assert str(service.home / "data") in ended.stderr
+    assert "would run this" in ended.stderr
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_overview_page_leads_from_a_spec_to_its_report(service):
     name = "<img src=x onerror=alert(1)> 模型"

@@ -1,6 +1,7 @@
 """An installed nstar works away from the checkout."""
 
 import json
+import os
 import site
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import venv
 
 import pytest
 
+from tests.support.manual import blocks
 from tests.support.service import environment
 from tests.support.small import ROOT
 
@@ -38,7 +40,18 @@ def test_an_install_runs_an_example_from_an_empty_folder(source, tmp_path):
     assert (packages / "nstar_api" / "static" / "overview.js").exists()
 
     command = python.with_name("nstar")
-    run(command, "examples", "quick")
-    results = json.loads(run(command, "run", "quick.yaml", "--json", "--out", "out"))
-    assert results["arms"]["lcn"]["exponent"]["value"] > results["arms"]["cnn"]["exponent"]["value"]
-    assert (tmp_path / "out" / "report.html").exists()
+    env["PATH"] = f"{python.parent}{os.pathsep}{env['PATH']}"
+    if source == "git":
+        run(command, "examples", "quick")
+        arms = json.loads(run(command, "run", "quick.yaml", "--json"))["arms"]
+        assert arms["lcn"]["exponent"]["value"] > arms["cnn"]["exponent"]["value"]
+        return
+    # What a new user does with the README: their own model on their own table.
+    for block in blocks(ROOT / "README.md"):
+        if block.file:
+            (tmp_path / block.file).write_text(block.text)
+        elif block.runs:
+            run("bash", "-euc", block.text)
+    arm = json.loads((tmp_path / "houses" / "results.json").read_text())["arms"]["mlp"]
+    assert arm["exponent"]["low"] > 0
+    assert (tmp_path / "houses" / "n_star.png").read_bytes().startswith(b"\x89PNG")

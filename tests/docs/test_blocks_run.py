@@ -1,4 +1,7 @@
-"""Each page's blocks, top to bottom, in a folder with the examples and beside a live service."""
+"""Each page's blocks, top to bottom, in a folder with the examples and beside a live service.
+
+The README's are run from a wheel, in ``tests/acceptance/test_packaging.py``.
+"""
 
 import shutil
 import subprocess
@@ -37,7 +40,7 @@ def run(service):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if any(b.runs for b in blocks(p))], ids=lambda page: page.name
+    "page", [p for p in PAGES[1:] if any(b.runs for b in blocks(p))], ids=lambda page: page.name
 )
 def test_a_page_runs_as_written(page, run):
     python = []

@@ -4,8 +4,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install run test test-slow lint bench docs constraints clean
+.PHONY: install run test test-slow studies lint bench docs constraints clean
 
 install: $(VENV)/.installed
 
@@ -13,10 +14,13 @@ run: install
 	$(BIN)/nstar run examples/separation.yaml --out out/separation
 
 test: $(VENV)/.developer
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow and not study"
 
 test-slow: $(VENV)/.developer
-	$(BIN)/python -m pytest -m slow
+	$(PYTEST) -m "slow and not study"
+
+studies: $(VENV)/.developer
+	$(PYTEST) -m study --dist load
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

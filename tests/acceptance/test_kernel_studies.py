@@ -8,7 +8,7 @@ from nstar import SweepSpec
 from nstar.theory.harmonics import dimension_ratio
 from tests.support.inline import results_inline
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.parametrize("root", [0, 1])]
+pytestmark = [pytest.mark.study, pytest.mark.timeout(1800), pytest.mark.parametrize("root", [0, 1])]
 
 
 def study(name, root):

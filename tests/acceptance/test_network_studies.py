@@ -8,7 +8,7 @@ from nstar.spec.sweep import SweepSpec
 from tests.support.inline import results_inline, run_inline
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.study, pytest.mark.timeout(1200)]
 
 
 def study(name):

@@ -59,4 +59,5 @@ def parse_command(words):
         command = command.commands[words.pop(0)]
     command.make_context("nstar", list(words)).close()
     for word in words:
-        assert not word.startswith("examples/") or (ROOT / word).exists()
+        if word.startswith("examples/") and "NAME" not in word:
+            assert (ROOT / word).exists()

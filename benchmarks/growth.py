@@ -7,13 +7,17 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
+
 from benchmarks import warm
 from nstar import SweepSpec
 from nstar.trials import Job
 from nstar_workers.jobs import run_job
+from tests.support.service import Service
 
 SIZES = (1_000, 10_000, 100_000)
 SEEDS = 100
+REPEATS = 3
 
 
 def _slight(trials: int, root_seed: int) -> SweepSpec:
@@ -44,38 +48,42 @@ def _bare(spec: SweepSpec, seeds: range) -> float:
     return time.perf_counter() - started
 
 
-def _bare_seconds(workers: int) -> float:
+def _against_bare(served: Service, workers: int) -> str:
+    """A row of the table. The two take turns on the same sweeps, and the medians count."""
+    times = []
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for spec in (_real(0), _real(1)):  # the first compiles
+        for spec in map(_real, range(1 + REPEATS)):
             shares = [range(i, spec.seeds, workers) for i in range(workers)]
-            seconds = max(pool.map(_bare, [spec] * workers, shares))
-    return seconds
+            times.append(
+                (warm.timed(served, spec)[0], max(pool.map(_bare, [spec] * workers, shares)))
+            )
+    service, bare = np.median(times[1:], axis=0)  # the first compiles
+    return f"| {workers} | {service:.2f} | {bare:.2f} | {bare / service:.0%} |"
+
+
+def _by_size(served: Service) -> None:
+    print("| Trials | Seconds | Milliseconds a trial | Over the first | Peak memory, GB |")
+    print("|--:|--:|--:|--:|--:|")
+    warm.timed(served, _slight(SIZES[0], 0))
+    costs = []
+    for root, size in enumerate(SIZES, 1):
+        with warm.memory_samples(served.command.process.pid) as memory:
+            seconds, _ = warm.timed(served, _slight(size, root))
+        costs.append(seconds / size)
+        cost = f"{1e3 * costs[-1]:.2f} | {costs[-1] / costs[0]:.2f}"
+        print(f"| {size:,} | {seconds:.1f} | {cost} | {max(memory):.2f} |", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
-    served_seconds = {}
-    print("| Trials | Seconds | Milliseconds a trial | Over the first | Peak memory, GB |")
-    print("|--:|--:|--:|--:|--:|")
-    for workers in (1, 2):
-        with warm.service(workers) as served:
-            served_seconds[workers] = [warm.timed(served, _real(root))[0] for root in (0, 1)][1]
-            if workers == 1:
-                continue
-            warm.timed(served, _slight(SIZES[0], 0))
-            costs = []
-            for root, size in enumerate(SIZES, 1):
-                with warm.memory_samples(served.command.process.pid) as memory:
-                    seconds, _ = warm.timed(served, _slight(size, root))
-                costs.append(seconds / size)
-                cost = f"{1e3 * costs[-1]:.2f} | {costs[-1] / costs[0]:.2f}"
-                print(f"| {size:,} | {seconds:.1f} | {cost} | {max(memory):.2f} |", flush=True)
-
-    print("\n| Workers | Service, seconds | Bare processes, seconds | Share of their rate |")
-    print("|--:|--:|--:|--:|")
-    for workers, seconds in served_seconds.items():
-        bare = _bare_seconds(workers)
-        print(f"| {workers} | {seconds:.2f} | {bare:.2f} | {bare / seconds:.0%} |", flush=True)
+    with warm.service(2) as served:
+        two = _against_bare(served, 2)
+        print("| Workers | Service, seconds | Bare processes, seconds | Share of their rate |")
+        print(f"|--:|--:|--:|--:|\n{two}", flush=True)
+    with warm.service(1) as served:
+        print(_against_bare(served, 1), end="\n\n", flush=True)
+    with warm.service(2) as served:
+        _by_size(served)
     return 0
 
 

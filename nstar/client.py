@@ -105,7 +105,8 @@ class Client:
         status = self.status(sweep_id)
         yield status
         while not status.ended:
-            time.sleep(min(0.5, 0.02 + (time.monotonic() - started) / 100))
+            # Often enough to add little to a short sweep, and no more: it may share the cores.
+            time.sleep(min(0.5, 0.05 + (time.monotonic() - started) / 40))
             try:
                 status, answered = self.status(sweep_id), time.monotonic()
             except UnavailableError:

@@ -6,10 +6,12 @@ for every submission, so they must be quick, and must not allocate in proportion
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field
 
 from nstar.errors import Problem
-from nstar.spec.fields import NonNegativeOfD, Section
+from nstar.spec.fields import FollowsD, NonNegative, Section
 
 Device = Literal["cpu", "cuda"]
 
@@ -21,7 +23,7 @@ class Task(Section):
     """Part of every trial's key. Raise it when a change alters the data that this task draws."""
 
     kind: str
-    noise: NonNegativeOfD = 0.0
+    noise: Annotated[NonNegative, Field(le=1e6), FollowsD()] = 0.0
     """The standard deviation of the label noise, relative to the target's."""
 
     def problems(self, d: int) -> Iterator[Problem]:

@@ -79,7 +79,7 @@ class Network(Model):
     dense: ClassVar[bool] = False
 
     activations: Activations = "relu"
-    """One value, `{first, middle, last}`, or a list with an entry per layer."""
+    """The same in all layers, or `{first, middle, last}`, or listed layer by layer."""
     init: Literal["balanced", "pooling", "uniform"] = "balanced"
     """`uniform` is torch's default. `pooling` is a prior: layers start by adding up positions."""
     initial_bias: RealOfD | None = None
@@ -160,7 +160,7 @@ class LocalNetwork(Network):
     shared: ClassVar[bool]
 
     channels: Channels = 4
-    """One value, `{first, middle, last}`, or a list with an entry per layer."""
+    """The same in all layers, or `{first, middle, last}`, or listed layer by layer."""
     filter: Annotated[Count, Field(ge=2), FollowsD()] = 2
     """Positions in a window."""
     depth: Annotated[Count, Field(le=MOST_LAYERS), FollowsD()] | None = None

@@ -129,7 +129,7 @@ class SweepSpec(Section):
     task: AnyTask
     """The input law and the target, selected by its `kind`."""
     dims: Sizes | None = None
-    """Values of the input dimension d. Required unless every arm has its own."""
+    """The input dimensions to measure at. It can be left out if each arm lists some."""
     samples: Samples = SampleRange()
     """`{min, max}` to search for n*, or a list of the exact n to run."""
     target_error: Positive = 0.1
@@ -139,15 +139,15 @@ class SweepSpec(Section):
     seeds: Count = 12
     """Trials in each cell."""
     root_seed: Index = 0
-    """The root of all randomness. Different roots share no trial."""
+    """Every random draw derives from it, so another value gives an independent study."""
     test_samples: Count | None = None
-    """Fresh points behind each test error. Unset: 4096, or fewer where the task says so."""
+    """The size of each test set. Unset: 4096, or fewer where the task says so."""
     arms: Annotated[dict[Label, Arm], Field(min_length=1)]
     """The learners to compare, by label."""
     resources: Resources = Resources()
     """What each worker reserves."""
     effort_check: Flag = False
-    """Repeat the search with steps and restarts doubled, to see whether training limits n*."""
+    """Search again with twice the steps and restarts, and warn if n* then falls."""
     priority: Integer = 0
     """Higher runs first."""
 

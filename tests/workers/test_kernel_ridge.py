@@ -178,7 +178,8 @@ def test_a_curve_ends_where_the_kernel_is_not_finite():
 
 
 def test_a_trial_that_no_ridge_can_solve_has_diverged():
-    (record,) = trials(recipe(task("invariant", noise=1e200), PLAIN, 4), [9])
+    overflowing = task("invariant").model_copy(update={"noise": 1e200})  # past what a spec allows
+    (record,) = trials(replace(recipe(task("invariant"), PLAIN, 4), task=overflowing), [9])
     assert (record.state, record.test_error, record.param_norm) == ("diverged", math.inf, None)
 
 

@@ -105,7 +105,8 @@ class _Curve:
         cross = self._cross(x)
 
         def score(n: int, solutions: Solutions) -> Tensor:
-            errors = [self._error(each, y) for each in solutions.coefficients @ cross[:n]]
+            predicted = (solutions.coefficients @ cross[:n]).mT.cpu().numpy()
+            errors = [self._data.error(each.reshape(y.shape), y) for each in predicted]
             return torch.tensor(errors, dtype=torch.float64)
 
         return score

@@ -103,6 +103,10 @@ class ImageKernel(KernelModel):
             seconds += (height * width) ** 2 * (terms * SECONDS_PER_TERM + flops * SECONDS_PER_FLOP)
         return seconds
 
+    def expected_samples(self, d: int, task: Task, target_error: float) -> float | None:
+        # Pooling takes away most of the dependence on the size of the image.
+        return task.outputs() / target_error
+
     def numbers_per_input(self, d: int) -> float:
         return d + sum(height * width for height, width in self.sides(d))
 

@@ -94,8 +94,10 @@ class Kernel(KernelModel):
     def expected_samples(self, d: int, task: Task, target_error: float) -> float | None:
         if isinstance(task, Local):
             dimension = 0.65 * d**2
-        elif isinstance(task, Invariant) and task.target == "polynomial":
-            dimension = min(sum(multiplicity(d, k) for k in range(task.degree + 1)), 10**12)
+        elif isinstance(task, Invariant):
+            # Harmonics up to degree k leave a share of about 1/k of a jump unexplained.
+            degree = round(min(2.3 / target_error, 50)) if task.target == "rough" else task.degree
+            dimension = min(sum(multiplicity(d, k) for k in range(degree + 1)), 10**12)
         else:
             return None
         if self.group is not None:

@@ -9,7 +9,7 @@ from nstar.spec.networks import Cnn, Fcn, Lcn, Network
 from nstar.spec.tasks import Separation
 from nstar.spec.training import GradientTraining
 from nstar_workers.engines.interface import Population
-from nstar_workers.networks.initialisation import initialise
+from nstar_workers.models._initialisation import initialise
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks import separation
 from nstar_workers.tasks.source import Floats, Samples

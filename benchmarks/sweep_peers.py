@@ -31,7 +31,7 @@ def ordinary_trial(recipe: Recipe, n: int, seed: int) -> dict[str, float]:
 
     from benchmarks import ordinary
     from nstar_workers import catalog
-    from nstar_workers.networks.initialisation import PROBE_SAMPLES, initialise
+    from nstar_workers.models._initialisation import PROBE_SAMPLES, initialise
     from nstar_workers.streams import Purpose, stream
 
     torch.set_num_threads(1)

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nstar.spec.networks import Cnn, Fcn, Lcn
-from nstar_workers.networks import initialisation, layers
+from nstar_workers.models import _initialisation as initialisation
+from nstar_workers.models import _layers as layers
 from nstar_workers.networks.net import Net
 from tests.support.networks import architectures, seeded, seeds
 
@@ -27,7 +28,7 @@ def start(model, restarts=1, x=X):
 
 
 def pre_activations(net, x):
-    state = layers.input_state(x.astype(np.float64))
+    state = x.astype(np.float64).T[:, None]
     for layer, weights, biases in layers.blocks(net.architecture, net.params[None]):
         affine = layers.convolve(layer, weights, state) + biases[..., None]
         yield affine[0]

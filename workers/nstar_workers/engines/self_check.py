@@ -6,7 +6,7 @@ from nstar.spec.networks import Network
 from nstar.spec.training import GradientTraining
 from nstar.trials import Recipe
 from nstar_workers.engines.interface import Engine, Population
-from nstar_workers.networks.initialisation import initialise
+from nstar_workers.models._initialisation import initialise
 from nstar_workers.tasks.source import Floats, Samples
 
 STEPS = 3

@@ -16,8 +16,8 @@ from nstar_workers.engines import choice
 from nstar_workers.engines.interface import Indices, Population, Progress
 from nstar_workers.engines.steps import checkpoints
 from nstar_workers.jobs import prepare
-from nstar_workers.networks import norms
-from nstar_workers.networks.initialisation import PROBE_SAMPLES, initialise
+from nstar_workers.models import _norms as norms
+from nstar_workers.models._initialisation import PROBE_SAMPLES, initialise
 from nstar_workers.networks.net import Net
 from nstar_workers.networks.race import Race, race
 from nstar_workers.streams import Purpose, stream

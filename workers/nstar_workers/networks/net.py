@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from nstar.architecture import Architecture
 from nstar.errors import InputError
-from nstar_workers.networks import layers, norms
+from nstar_workers.models import _layers as layers
+from nstar_workers.models import _norms as norms
+from nstar_workers.models._network import Network
 from nstar_workers.tasks.source import Floats
-
-if TYPE_CHECKING:
-    import torch
 
 STATE_NUMBERS = 2**21
 
@@ -81,18 +81,17 @@ class Net:
         if x.ndim != 2 or x.shape[1] != self.architecture.d:
             raise InputError(f"inputs have shape {x.shape}, not (n, {self.architecture.d})")
         found = np.empty((len(x), len(self.readout)))
+        module = self.to_torch().requires_grad_(False)
         at_once = max(1, STATE_NUMBERS // self.architecture.activation_count)
         for start in range(0, len(x), at_once):
             rows = slice(start, start + at_once)
-            found[rows] = layers.features(self.architecture, self.params[None], x[rows])[0].T
+            found[rows] = module.features(torch.tensor(x[rows])).numpy()
         return found
 
     def predict(self, x: ArrayLike) -> Floats:
         """Outputs ``[n]`` on inputs ``[n, d]``."""
         return self.features(x) @ self.readout
 
-    def to_torch(self) -> "torch.nn.Module":
+    def to_torch(self) -> Network:
         """A trainable float64 copy, from ``(batch, d)`` to ``(batch,)``."""
-        from nstar_workers.networks.torch_net import TorchNet
-
-        return TorchNet(self.architecture, self.weights, self.biases, self.readout)
+        return Network(self.architecture).load(self.params)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nstar.architecture import Architecture, Layer
-from nstar_workers.networks.layers import blocks, convolve
+from nstar_workers.models._layers import blocks, convolve
 from nstar_workers.tasks.source import Floats
 
 LANCZOS_STEPS = 64

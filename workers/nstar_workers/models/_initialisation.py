@@ -6,7 +6,7 @@ import numpy as np
 
 from nstar.architecture import Architecture, Layer
 from nstar.spec.networks import Network
-from nstar_workers.networks.layers import activate, blocks, convolve, input_state
+from nstar_workers.models._layers import activate, blocks, convolve
 from nstar_workers.tasks.source import Floats
 
 PROBE_SAMPLES = 128
@@ -30,7 +30,7 @@ def initialise(
     else:
         params = rng.standard_normal(shape, dtype=np.float32)
         _arrange(architecture, params, pooling=model.init == "pooling", dense=model.dense)
-        probe = input_state(x[:PROBE_SAMPLES].astype(np.float32, copy=False))
+        probe = np.ascontiguousarray(x[:PROBE_SAMPLES].T, dtype=np.float32)[:, None]
         at_once = max(1, STATE_BYTES // (4 * PROBE_SAMPLES * architecture.activation_count))
         for start in range(0, restarts, at_once):
             _rescale(architecture, params[start : start + at_once], probe)

@@ -8,7 +8,9 @@ import typer
 
 from nstar import __version__
 from nstar.errors import ConflictError, InputError, NotFoundError, NstarError
-from nstar_cli import examples, fit, run, service, sweeps, theory_kernels, theory_networks, upkeep
+from nstar_cli import examples, fit, run, service, sweeps, upkeep
+from nstar_papers.bietti import commands as bietti
+from nstar_papers.wang_wu import commands as wang_wu
 
 app = typer.Typer(
     help="How many samples n does a model need as the input dimension d grows?",
@@ -31,8 +33,8 @@ app.command(
 )(service.node)
 
 theory = typer.Typer(help="Exact results and bounds of the two sources.", no_args_is_help=True)
-theory.add_typer(theory_networks.app)
-theory.add_typer(theory_kernels.app)
+theory.add_typer(wang_wu.app)
+theory.add_typer(bietti.app)
 app.add_typer(theory, name="theory", rich_help_panel="On this machine")
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from nstar.errors import Problem, TooLargeError
+from nstar.maths import molien, permutations
+from nstar.maths.permutations import CycleType, Permutations
+from nstar.maths.sphere import multiplicity
 from nstar.spec.fields import CountOfD, Index, Section
-from nstar.theory import molien, permutations
-from nstar.theory.permutations import CycleType, Permutations
 
 
 def roughly(log10: float) -> str:
@@ -63,6 +64,14 @@ class Group(Section):
     def decay(self, d: int) -> int | None:
         """The beta of gamma(k) = 1/size + O(k^-beta), or None if there is only the identity."""
         return molien.decay_exponent(self._cycle_types(d), d)
+
+    def dimension_ratio(self, d: int, degree: int) -> Fraction:
+        """R_K, the gain to expect on a target of degree K: its harmonics over the invariant ones.
+
+        It nears the group's size only as K grows.
+        """
+        total = sum(multiplicity(d, k) for k in range(degree + 1))
+        return Fraction(total) / sum(molien.harmonics(self.molien(d, degree)))
 
     def too_large(self, d: int, estimate: str, most: int) -> TooLargeError:
         return TooLargeError(

@@ -10,10 +10,10 @@ from pydantic import Field
 from nstar import data_files
 from nstar.errors import InputError, Problem, SpecError, TooLargeError
 from nstar.image_files import read_images
+from nstar.maths.sphere import multiplicity
 from nstar.spec.base import Task
 from nstar.spec.fields import Count, FollowsD, Index, NonNegative
 from nstar.spec.groups import AnyGroup, Cyclic
-from nstar.theory.harmonics import multiplicity
 
 MOST_TARGET_STEPS = 1_000_000
 TEST_SAMPLES = 1024

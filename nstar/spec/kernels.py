@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Literal
 
 from nstar.errors import Problem, TooLargeError
+from nstar.maths.permutations import MOST_ENTRIES, MOST_MEMBERS
+from nstar.maths.sphere import multiplicity
 from nstar.spec.base import Model, Task
 from nstar.spec.groups import AnyGroup, Block, Cyclic, Symmetric, roughly
 from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Invariant, Local
 from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, samples_for
-from nstar.theory.harmonics import dimension_ratio, multiplicity
-from nstar.theory.permutations import MOST_ENTRIES, MOST_MEMBERS
 
 FOURIER_FROM = 192
 """Shifts from which an FFT gives the cosines faster than a matrix product does."""
@@ -123,5 +123,5 @@ class Kernel(KernelModel):
             return {}
         gains = {"|G|": float(group.size(d))}
         if task.target == "polynomial":
-            gains[f"R_{task.degree}"] = float(dimension_ratio(d, group, degree=task.degree))
+            gains[f"R_{task.degree}"] = float(group.dimension_ratio(d, task.degree))
         return gains

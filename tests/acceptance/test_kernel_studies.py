@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from nstar import SweepSpec
-from nstar.theory.harmonics import dimension_ratio
 from tests.support.inline import results_inline
 
 pytestmark = [pytest.mark.study, pytest.mark.timeout(1800), pytest.mark.parametrize("root", [0, 1])]
@@ -26,7 +25,7 @@ def test_shifts_gain_about_the_dimension_ratio(root):
     spec, arms = study("invariance", root)
     plain, invariant = map(thresholds, arms.values())
     for d in spec.dims:
-        ratio = dimension_ratio(d, spec.task.group, degree=spec.task.degree)
+        ratio = spec.task.group.dimension_ratio(d, spec.task.degree)
         assert 0.65 <= plain[d] / invariant[d] / ratio <= 1.45
 
 

@@ -41,6 +41,7 @@ def test_an_install_runs_an_example_from_an_empty_folder(source, tmp_path):
 
     command = python.with_name("nstar")
     env["PATH"] = f"{python.parent}{os.pathsep}{env['PATH']}"
+    assert json.loads(run(command, "theory", "parameters", "--json"))["cnn"] == 64
     if source == "git":
         run(command, "examples", "quick")
         arms = json.loads(run(command, "run", "quick.yaml", "--json"))["arms"]

@@ -6,8 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from nstar.spec.sweep import SweepSpec
-from nstar.theory.networks import local_architecture
 from nstar.trials import Job
+from nstar_papers.wang_wu.architectures import local_architecture
 from nstar_workers.jobs import run_job
 
 SEPARATION = {"kind": "separation", "noise": 0.1}

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nstar.maths.sphere import eigenvalues, multiplicity
 from nstar.spec.conv_kernels import pooling_filter
 from nstar.spec.kappas import Exp
-from nstar.theory.harmonics import multiplicity
-from nstar.theory.spectra import eigenvalues
 from tests.support import plain_kernels as plain
 from tests.support.kernels import KAPPAS, REFERENCE, gram, model
 

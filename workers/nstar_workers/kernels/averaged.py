@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nstar.maths import permutations
 from nstar.spec.groups import Block, Cyclic, Group
 from nstar.spec.kappas import LOG2_E, Exp, Kappa
 from nstar.spec.kernels import Kernel
-from nstar.theory import permutations
 from nstar_workers.kernels.cosines import (
     CACHED_NUMBERS,
     kappa_of_cosines,

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nstar.maths.sphere import eigenvalues
 from nstar.spec.conv_kernels import ConvKernel, Taps, pooling_filter
-from nstar.theory.spectra import eigenvalues
 from nstar_workers.kernels.cosines import CACHED_NUMBERS, kappa_of_products, unit
 from nstar_workers.kernels.gram import KernelFunction
 

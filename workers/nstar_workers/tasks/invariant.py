@@ -10,8 +10,8 @@ from itertools import islice
 
 import numpy as np
 
+from nstar.maths.sphere import gegenbauer, multiplicity
 from nstar.spec.kernel_tasks import Invariant
-from nstar.theory.harmonics import gegenbauer, multiplicity
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats, Samples, Source, Synthetic
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from nstar.spec.networks import Fcn
-from nstar.theory.networks import local_architecture
-from nstar_workers.networks.checks import APART, EXACT, Check, generator, random_net
+from nstar_papers.wang_wu.architectures import local_architecture
+from nstar_papers.wang_wu.checks import APART, EXACT, Check, generator, random_net
 from nstar_workers.networks.net import Net
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats

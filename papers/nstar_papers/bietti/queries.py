@@ -8,12 +8,12 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from nstar.errors import Problem, SpecError, TooLargeError
+from nstar.maths.sphere import eigenvalues, multiplicity
 from nstar.spec.fields import Count, Index, Positive, Section
 from nstar.spec.groups import AnyGroup
 from nstar.spec.kappas import AnyKappa
-from nstar.theory.harmonics import gammas, invariant_counts, multiplicity
-from nstar.theory.rates import Rate, rate_exponent, rates
-from nstar.theory.spectra import degrees_of_freedom, eigenvalues
+from nstar_papers.bietti.harmonics import degrees_of_freedom, gammas, invariant_counts
+from nstar_papers.bietti.rates import Rate, rate_exponent, rates
 
 MOST_D = 1024
 MOST_DEGREE = 200

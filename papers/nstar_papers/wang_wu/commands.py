@@ -1,6 +1,5 @@
 """The ``nstar theory`` commands for Wang and Wu's networks."""
 
-import json
 import math
 from dataclasses import asdict
 from enum import StrEnum
@@ -8,17 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from nstar_papers.display import AsJson, print_json, print_table, text
+
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Sequence
 
-    from nstar_workers.networks.checks import Check
+    from nstar_papers.wang_wu.checks import Check
 
-app = typer.Typer(help="The exact results and bounds of Wang and Wu.")
+app = typer.Typer()
 
 Dimension = Annotated[int, typer.Option("--d", min=1, max=2**24, help="The input dimension.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of the random weights and inputs.")]
 Noise = Annotated[float, typer.Option(help="The label noise, relative to the target.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Kind(StrEnum):
@@ -29,7 +29,7 @@ class Kind(StrEnum):
 @app.command()
 def parameters(d: Dimension = 16, as_json: AsJson = False) -> None:
     """Count the parameters of the CNN and the LCN of Theorems 5.2 and 5.5."""
-    from nstar.theory.networks import theorem_architecture
+    from nstar_papers.wang_wu.architectures import theorem_architecture
 
     counts = {kind.value: theorem_architecture(kind.value, d).parameter_count for kind in Kind}
     _show({"d": d, **counts}, as_json, note="Parameters, by eq. (49) and (58).")
@@ -38,7 +38,7 @@ def parameters(d: Dimension = 16, as_json: AsJson = False) -> None:
 @app.command()
 def constructions(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
     """Check the explicit nets of Theorem 3.1 and Lemmas 4.2, 4.4, G.7 and H.5."""
-    from nstar_workers.networks.checks import check_constructions
+    from nstar_papers.wang_wu.checks import check_constructions
 
     _show_checks(check_constructions(d, seed=seed), as_json)
 
@@ -46,7 +46,7 @@ def constructions(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) ->
 @app.command()
 def limits(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
     """Check that far inputs cannot interact without depth and downsampling."""
-    from nstar_workers.networks.checks import check_limits
+    from nstar_papers.wang_wu.checks import check_limits
 
     _show_checks(check_limits(d, seed=seed), as_json)
 
@@ -54,7 +54,7 @@ def limits(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
 @app.command()
 def equivariance(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
     """Check the symmetries of training in Lemmas 5.3 and 5.6, and where they must fail."""
-    from nstar_workers.networks.equivariance import check_equivariance
+    from nstar_papers.wang_wu.equivariance import check_equivariance
 
     _show_checks(check_equivariance(d, seed=seed), as_json)
 
@@ -62,7 +62,7 @@ def equivariance(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> 
 @app.command()
 def packing(d: Dimension = 16, seed: Seed = 0, as_json: AsJson = False) -> None:
     """Check how far swaps and rotations of the inputs move the separation target."""
-    from nstar_workers.networks.checks import check_packing
+    from nstar_papers.wang_wu.checks import check_packing
 
     _show_checks(check_packing(d, seed=seed), as_json)
 
@@ -75,7 +75,7 @@ def fano(
     as_json: AsJson = False,
 ) -> None:
     """Give Fano's lower bound on an LCN's samples for the separation task."""
-    from nstar.theory.packing import lcn_lower_bound
+    from nstar_papers.wang_wu.packing import lcn_lower_bound
 
     bound = lcn_lower_bound(d, noise=noise, target_error=target_error)
     _show(
@@ -99,15 +99,15 @@ def risk(
     as_json: AsJson = False,
 ) -> None:
     """Give the shapes of the covering number and the excess risk, from a trained net's norm."""
-    from nstar.theory.bounds import excess_risk_shape, log_covering_number
-    from nstar.theory.networks import theorem_architecture
+    from nstar_papers.wang_wu.architectures import theorem_architecture
+    from nstar_papers.wang_wu.bounds import excess_risk_shape, log_covering_number
 
     net = theorem_architecture(kind.value, d)
     facts: dict[str, Any] = {"kind": kind.value, "d": d, "n": n, "parameters": net.parameter_count}
     note = "Shapes, not bounds: unknown constants are set to 1, and inputs have length sqrt(d)."
     if norm is None:
         from nstar.spec.networks import POOLING_PRIOR
-        from nstar_workers.networks.checks import theorem_trial
+        from nstar_papers.wang_wu.checks import theorem_trial
 
         trial = theorem_trial(kind.value, d, n=n, noise=noise, seed=seed)
         norm, facts["test_error"] = trial.extras["operator_norm"], trial.test_error
@@ -127,44 +127,25 @@ def risk(
 
 def _show(facts: dict[str, Any], as_json: bool, *, note: str) -> None:
     if as_json:
-        typer.echo(json.dumps({**facts, "note": note}, indent=2, allow_nan=False))
-        return
-    _table((), ((name, _text(value)) for name, value in facts.items()))
-    typer.echo(note)
+        print_json({**facts, "note": note})
+    else:
+        print_table((), facts.items(), note)
 
 
 def _show_checks(checks: "Sequence[Check]", as_json: bool) -> None:
     if as_json:
-        rows = [{**asdict(check), "holds": check.holds} for check in checks]
-        typer.echo(json.dumps({"checks": rows}, indent=2, allow_nan=False))
+        print_json({"checks": [{**asdict(check), "holds": check.holds} for check in checks]})
     else:
-        _table(
-            ("source", "claim", "measured", "expected", "holds"),
-            (
-                (c.source, c.claim, _text(c.measured), _expected(c), "yes" if c.holds else "NO")
-                for c in checks
-            ),
-        )
+        rows = [
+            (c.source, c.claim, c.measured, _range(c), "yes" if c.holds else "NO") for c in checks
+        ]
+        print_table(("source", "claim", "measured", "expected", "holds"), rows)
     if not all(check.holds for check in checks):
         raise typer.Exit(1)
 
 
-def _expected(check: "Check") -> str:
-    low, high = _text(check.low), _text(check.high)
+def _range(check: "Check") -> str:
+    low, high = text(check.low), text(check.high)
     if check.low is None or check.high is None:
         return f"under {high}" if check.low is None else f"over {low}"
     return low if low == high else f"{low} to {high}"
-
-
-def _text(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _table(header: "Sequence[str]", rows: "Iterable[Sequence[str]]") -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(*header, box=None, pad_edge=False, show_header=bool(header))
-    for row in rows:
-        table.add_row(*row)
-    Console(markup=False, highlight=False).print(table)

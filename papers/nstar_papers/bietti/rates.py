@@ -6,8 +6,9 @@ from itertools import accumulate
 from pydantic import BaseModel
 
 from nstar.errors import TooLargeError
+from nstar.maths.sphere import multiplicity
 from nstar.spec.groups import Group
-from nstar.theory.harmonics import gammas, invariant_counts, multiplicity
+from nstar_papers.bietti.harmonics import gammas, invariant_counts
 
 HORIZON = 400
 """nu(l), the supremum of gamma from degree l on, is taken up to this degree."""

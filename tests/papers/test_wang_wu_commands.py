@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from nstar.errors import InputError
-from nstar_cli.theory_networks import app
-from nstar_workers.networks import checks
+from nstar_papers.wang_wu import checks
+from nstar_papers.wang_wu.commands import app
 
 
 def theory(*arguments):

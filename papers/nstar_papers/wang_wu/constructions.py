@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from nstar.architecture import Architecture
 from nstar.errors import InputError
-from nstar.theory.networks import local_architecture, theorem_architecture
+from nstar_papers.wang_wu.architectures import local_architecture, theorem_architecture
 from nstar_workers.networks.net import Net
 from nstar_workers.tasks.source import Floats
 

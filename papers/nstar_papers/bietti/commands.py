@@ -1,13 +1,12 @@
 """The ``nstar theory`` commands for Bietti's kernels."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from nstar.errors import InputError
-from nstar_cli.options import AsJson
+from nstar_papers.display import AsJson, print_json, print_table, text
 
 if TYPE_CHECKING:
     from nstar.spec.fields import Section
@@ -38,7 +37,7 @@ def harmonics(
     as_json: AsJson = False,
 ) -> None:
     """Count the spherical harmonics that a group preserves, and the gain R_K to expect."""
-    from nstar.theory import queries
+    from nstar_papers.bietti import queries
 
     reply = queries.harmonics(
         _request(queries.HarmonicsRequest, d=d, group=group, max_degree=max_degree)
@@ -48,7 +47,7 @@ def harmonics(
         **reply.model_dump(include={"total", "invariant", "gamma"}),
         "R_K": reply.ratio,
     }
-    note = f"|G| = {_text(reply.size) if reply.size else 'over 1e300'}"
+    note = f"|G| = {text(reply.size) if reply.size else 'over 1e300'}"
     note += f", and gamma = 1/|G| + O(k^-{reply.decay})." if reply.decay else "."
     _show(reply.model_dump() if as_json else None, columns, note)
 
@@ -63,7 +62,7 @@ def spectrum(
     as_json: AsJson = False,
 ) -> None:
     """List a kernel's eigenvalues, and its degrees of freedom with and without a group."""
-    from nstar.theory import queries
+    from nstar_papers.bietti import queries
 
     fields = {"kappa": kappa, "group": group, "max_degree": max_degree, "penalty": penalty}
     reply = queries.spectrum(_request(queries.SpectrumRequest, d=d, **fields))
@@ -74,8 +73,8 @@ def spectrum(
     }
     bound = "" if reply.is_group else "at most "
     note = (
-        f"Degrees of freedom at lambda = {penalty:g}: {_text(reply.degrees_of_freedom)} plain, "
-        f"{bound}{_text(reply.invariant_degrees_of_freedom)} averaged.\n"
+        f"Degrees of freedom at lambda = {penalty:g}: {text(reply.degrees_of_freedom)} plain, "
+        f"{bound}{text(reply.invariant_degrees_of_freedom)} averaged.\n"
         f"These degrees hold {reply.trace_share:.2%} of the plain kernel's trace."
     )
     _show(reply.model_dump() if as_json else None, columns, note)
@@ -94,7 +93,7 @@ def rate(
     as_json: AsJson = False,
 ) -> None:
     """Give the shape of the risk of an averaged kernel, and its gain in samples, as n grows."""
-    from nstar.theory import queries
+    from nstar_papers.bietti import queries
 
     fields = {"group": group, "n": n or [1e3, 1e6, 1e9], "capacity": capacity, "source": source}
     reply = queries.rate(_request(queries.RateRequest, d=d, **fields))
@@ -112,33 +111,22 @@ def _request(kind: type[R], **fields: Any) -> R:
     return validated(kind, fields, {})
 
 
-def _section(name: str, text: str) -> Any:
+def _section(name: str, given: str) -> Any:
     from nstar.settings import load_settings
     from nstar.spec.reading import read_document
 
-    if ":" not in text:
-        return {"kind": text.strip()}
+    if ":" not in given:
+        return {"kind": given.strip()}
     try:
-        return read_document(text, load_settings())
+        return read_document(given, load_settings())
     except InputError as error:
         raise InputError(f"--{name}: {error}") from None
-
-
-def _text(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) and value < 1e15 else f"{value:.4g}"
 
 
 def _show(
     as_json: Mapping[str, Any] | None, columns: Mapping[str, Sequence[float]], note: str
 ) -> None:
     if as_json is not None:
-        typer.echo(json.dumps(as_json, allow_nan=False))
-        return
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(*(Column(name, justify="right") for name in columns), box=None, pad_edge=False)
-    for row in zip(*columns.values(), strict=True):
-        table.add_row(*map(_text, row))
-    Console(markup=False, highlight=False).print(table)
-    typer.echo(note)
+        print_json(as_json)
+    else:
+        print_table(list(columns), zip(*columns.values(), strict=True), note)

@@ -1,18 +1,31 @@
-"""The eigenvalues of a dot-product kernel under the uniform law on the sphere."""
+"""Harmonics on the unit sphere of R^d, and the eigenvalues of a dot-product kernel there."""
 
 import math
-from collections.abc import Sequence
-from fractions import Fraction
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nstar.spec.kappas import Kappa
-from nstar.theory.harmonics import gegenbauer
-
 Reals = NDArray[np.float64]
+
+
+def multiplicity(d: int, k: int) -> int:
+    """N(d, k), the number of independent harmonics of degree k."""
+    return math.comb(k + d - 1, k) - (math.comb(k + d - 3, k - 2) if k >= 2 else 0)
+
+
+def gegenbauer(d: int, t: Any) -> Iterator[Any]:
+    """P_0(t), P_1(t), ... with P_k(1) = 1, for d >= 2. ``t`` is an array or any number."""
+    previous, current, k = t * 0 + 1, t, 1
+    yield previous
+    while True:
+        yield current
+        previous, current = current, ((2 * k + d - 2) * t * current - k * previous) / (k + d - 2)
+        k += 1
 
 
 def surface_ratio(d: int) -> float:
@@ -20,7 +33,7 @@ def surface_ratio(d: int) -> float:
     return math.exp(math.lgamma(d / 2) - math.lgamma((d - 1) / 2)) / math.sqrt(math.pi)
 
 
-def eigenvalues(d: int, kappa: Kappa, *, max_degree: int) -> Reals:
+def eigenvalues(d: int, kappa: Callable[[Any, ModuleType], Any], *, max_degree: int) -> Reals:
     """mu_k for each degree k from 0, to about 1e-14. Each has multiplicity N(d, k).
 
     The integral is taken in the angle, where every kappa here is smooth, and not in the cosine.
@@ -33,11 +46,6 @@ def eigenvalues(d: int, kappa: Kappa, *, max_degree: int) -> Reals:
     rounding = 1e-15 * (16 + d + np.arange(max_degree + 1)) * np.abs(terms).sum(axis=1)
     values = terms.sum(axis=1)
     return np.where(values < rounding, 0.0, values)
-
-
-def degrees_of_freedom(mu: Reals, counts: Sequence[int | Fraction], *, penalty: float) -> float:
-    """The sum over degrees of count × mu / (mu + lambda), where lambda is the ridge over n."""
-    return float(np.array(counts, dtype=np.float64) @ (mu / (mu + penalty)))
 
 
 @lru_cache(maxsize=8)

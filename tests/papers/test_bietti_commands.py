@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from nstar.errors import InputError
-from nstar_cli.theory_kernels import app
+from nstar_papers.bietti.commands import app
 from tests.support.kernels import REFERENCE, gram, model, numbers
 
 

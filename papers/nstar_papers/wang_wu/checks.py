@@ -12,11 +12,11 @@ from nstar.architecture import Activation, Architecture, Downsample
 from nstar.errors import InputError
 from nstar.spec.networks import MOST_LAYERS
 from nstar.spec.sweep import SweepSpec
-from nstar.theory.networks import can_interact, local_architecture, receptive_field
-from nstar.theory.packing import rotation_distance, swap_distance
 from nstar.trials import Job, TrialRecord
+from nstar_papers.wang_wu import constructions
+from nstar_papers.wang_wu.architectures import can_interact, local_architecture, receptive_field
+from nstar_papers.wang_wu.packing import rotation_distance, swap_distance
 from nstar_workers.jobs import run_job
-from nstar_workers.networks import constructions
 from nstar_workers.networks.net import Net
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats

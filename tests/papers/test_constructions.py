@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nstar.errors import InputError
-from nstar.theory import bounds
-from nstar.theory.networks import PRODUCT_FLOOR, can_interact, local_architecture
-from nstar_workers.networks import checks, constructions, equivariance
-from nstar_workers.networks.checks import mixed_difference, random_net
+from nstar_papers.wang_wu import bounds, checks, constructions, equivariance
+from nstar_papers.wang_wu.architectures import PRODUCT_FLOOR, can_interact, local_architecture
+from nstar_papers.wang_wu.checks import mixed_difference, random_net
 from nstar_workers.networks.net import Net
 from tests.support import reference
 from tests.support.networks import architectures, recipe, seeded, seeds, trials

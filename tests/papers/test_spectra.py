@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy.special import gammaln, ive
 
+from nstar.maths.sphere import eigenvalues, multiplicity, surface_ratio
 from nstar.spec.kappas import Exp
-from nstar.theory.harmonics import invariant_counts, multiplicity
-from nstar.theory.spectra import degrees_of_freedom, eigenvalues, surface_ratio
+from nstar_papers.bietti.harmonics import degrees_of_freedom, invariant_counts
 from tests.support.kernels import KAPPAS, REFERENCE, gram, group, kappa, model, numbers
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nstar.errors import InputError
-from nstar.theory import bounds, packing
-from nstar.theory.networks import (
+from nstar_papers.wang_wu import bounds, packing
+from nstar_papers.wang_wu.architectures import (
     can_interact,
     local_architecture,
     receptive_field,

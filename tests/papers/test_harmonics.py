@@ -14,16 +14,11 @@ from scipy.special import eval_gegenbauer
 from sympy.combinatorics import Permutation, PermutationGroup
 
 from nstar.errors import SpecError, TooLargeError
-from nstar.theory import permutations
-from nstar.theory.harmonics import (
-    dimension_ratio,
-    gammas,
-    gegenbauer,
-    invariant_counts,
-    multiplicity,
-)
-from nstar.theory.queries import MOST_D, MOST_DEGREE, HarmonicsRequest, harmonics
-from nstar.theory.rates import rate_exponent, rates
+from nstar.maths import permutations
+from nstar.maths.sphere import gegenbauer, multiplicity
+from nstar_papers.bietti.harmonics import gammas, invariant_counts
+from nstar_papers.bietti.queries import MOST_D, MOST_DEGREE, HarmonicsRequest, harmonics
+from nstar_papers.bietti.rates import rate_exponent, rates
 from tests.support.kernels import REFERENCE, group
 
 GROUPS = REFERENCE["groups"]["values"]
@@ -84,7 +79,7 @@ def test_groups_match_the_reference(name):
     assert (counts[:13], counts[100]) == (expected["Nbar"], expected["Nbar_k100"])
     assert gammas(d, counts)[4] == Fraction(expected["gamma_k4"])
     for degree, ratio in expected["R_K"].items():
-        assert dimension_ratio(d, members, degree=int(degree)) == Fraction(ratio)
+        assert members.dimension_ratio(d, int(degree)) == Fraction(ratio)
     assert members.decay(d) == expected["beta"]
 
 

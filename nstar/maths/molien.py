@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from nstar.theory.permutations import CycleType
+from nstar.maths.permutations import CycleType
 
 
 def mean_series(types: Mapping[CycleType, int], max_degree: int) -> list[Fraction]:
@@ -19,6 +19,11 @@ def mean_series(types: Mapping[CycleType, int], max_degree: int) -> list[Fractio
             total[k] += count * coefficient
     size = sum(types.values())
     return [Fraction(value, size) for value in total]
+
+
+def harmonics(series: Sequence[Fraction]) -> list[Fraction]:
+    """The polynomials of degree k are the harmonics, and |x|² times those of degree k - 2."""
+    return [count - (series[k - 2] if k >= 2 else 0) for k, count in enumerate(series)]
 
 
 def cycle_series(cycles: CycleType, max_degree: int) -> list[int]:

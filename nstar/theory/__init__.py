@@ -1,1 +1,0 @@
-"""What the papers predict, computed exactly where that is possible, and without torch."""

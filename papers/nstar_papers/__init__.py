@@ -1,0 +1,1 @@
+"""The exact results and bounds of the two papers that nstar reproduces: `nstar theory`."""

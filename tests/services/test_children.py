@@ -35,7 +35,7 @@ import sys, time
 from nstar.settings import Settings
 from nstar_services.supervisor.children import Child
 child = Child("unruly", sys.argv[2:], Settings(home=sys.argv[1]))
-child.tend()
+child.ensure_running()
 time.sleep(600)
 """
 
@@ -50,7 +50,7 @@ def started(tmp_path, count, child=None):
 
     def pids():
         if child:
-            child.tend()
+            child.ensure_running()
         return len(lines := (tmp_path / "pids").read_text().split()) >= count and lines
 
     return [psutil.Process(int(pid)) for pid in until(pids)[-2:]]
@@ -83,7 +83,7 @@ def test_nothing_outlives_a_supervisor_that_is_killed(tmp_path):
     until(lambda: not alive(processes), seconds=30)
 
 
-def test_a_child_dies_with_its_warden(tmp_path):
+def test_a_child_dies_with_its_reaper(tmp_path):
     command = [sys.executable, "-c", UNRULY.replace("os.setsid()", "pass"), str(tmp_path / "pids")]
     (tmp_path / "pids").touch()
     child = Child("unruly", command, Settings(home=tmp_path))
@@ -98,16 +98,16 @@ def test_a_child_that_refuses_its_settings_is_quoted_and_not_restarted(tmp_path)
     script = "print('2026-01-01 INFO starting'); print('No such plug-in.'); raise SystemExit(2)"
     child = Child("fussy", [sys.executable, "-c", script], Settings(home=tmp_path))
     with pytest.raises(InputError, match=r"^No such plug-in\.$"):
-        until(child.tend, seconds=60)
+        until(child.ensure_running, seconds=60)
     assert "starting" in child.log_path.read_text()
 
 
 def test_a_child_that_keeps_crashing_is_restarted_ever_later(tmp_path):
     child = Child("broken", [sys.executable, "-c", "1 / 0"], Settings(home=tmp_path))
     begun = time.monotonic()
-    until(lambda: child.tend() or child.failures == 3)
+    until(lambda: child.ensure_running() or child.failures == 3)
     assert time.monotonic() - begun > 0.5 + 1
-    assert child.last_words() == "ZeroDivisionError: division by zero"
+    assert child.last_output() == "ZeroDivisionError: division by zero"
 
 
 def test_children_read_the_settings_of_their_supervisor(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from nstar.errors import InputError, NotFoundError, NstarError, UnavailableError
 from nstar.settings import Settings, load_settings
 from nstar.status import ENDED, SweepState
 from nstar_services.dispatcher.cluster import Cluster
-from nstar_services.dispatcher.lead import Lead, PatientDatabase
+from nstar_services.dispatcher.leadership import Leadership, RetryingDatabase
 from nstar_services.dispatcher.loop import Dispatcher
 from nstar_services.plugins import Watcher
 from nstar_services.store import Store
@@ -53,8 +53,8 @@ def dispatch(settings: Settings, only: str | None) -> None:
 
     listen()
     cluster = Cluster(settings, on_lost=abandon)
-    lead = Lead(Store.open(settings, durable=False), settings.lease_seconds, on_lost=abandon)
-    patient = Store(PatientDatabase(database_url(settings), stopping))
+    lead = Leadership(Store.open(settings, durable=False), settings.lease_seconds, on_lost=abandon)
+    patient = Store(RetryingDatabase(database_url(settings), stopping))
     for attempt in count():
         if (now := state()) in ENDED or stopping.is_set():
             return

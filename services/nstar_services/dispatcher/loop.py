@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
-from nstar_services.dispatcher.board import Board
+from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.cluster import Cluster
 from nstar_services.dispatcher.finisher import Finisher
-from nstar_services.dispatcher.lead import Lead, Report
-from nstar_services.dispatcher.pool import Pool
+from nstar_services.dispatcher.leadership import Leadership, PoolHealth
+from nstar_services.dispatcher.pool import WorkerPool
 from nstar_services.dispatcher.scheduler import Scheduler
 from nstar_services.store import Store
 from nstar_services.store.queue import Queue
@@ -33,7 +33,7 @@ class Dispatcher:
         self,
         settings: Settings,
         store: Store,
-        lead: Lead,
+        lead: Leadership,
         cluster: Cluster,
         *,
         only: str | None,
@@ -42,57 +42,57 @@ class Dispatcher:
         self._lead, self._cluster, self._only, self._on_connect = lead, cluster, only, on_connect
         self._queue = Queue(store.database, lead.holder)
         self._finisher = Finisher(store, self._queue)
-        self._board = Board(self._queue, self._finisher, max_attempts=settings.max_attempts)
-        self._pool = Pool(cluster, store, settings)
-        self._scheduler = Scheduler(self._board, self._pool, settings)
+        self._active = ActiveSweeps(self._queue, self._finisher, max_attempts=settings.max_attempts)
+        self._pool = WorkerPool(cluster, store, settings)
+        self._scheduler = Scheduler(self._active, self._pool, settings)
         self._reviewed = self._tried_ray = -math.inf
         for header in self._queue.unended():
             if only in (None, header.id):
-                self._board.hear(header.id, header)
+                self._active.on_change(header.id, header)
 
     @property
     def idle(self) -> bool:
-        board = self._board
-        return not (board.arrivals or board.unplaced) and all(
-            s.paused for s in board.sweeps.values()
+        active = self._active
+        return not (active.arrivals or active.unplaced) and all(
+            s.paused for s in active.sweeps.values()
         )
 
     def turn(self) -> None:
         """Take in what has happened, act on it, and wait a moment for more."""
-        board, pool = self._board, self._pool
-        endings = pool.collect(0 if board.arrivals else POLL_SECONDS)
+        active, pool = self._active, self._pool
+        endings = pool.collect(0 if active.arrivals else POLL_SECONDS)
         for task, outcome in endings or ():
-            board.end(task, outcome)
+            active.end(task, outcome)
         if news := self._queue.has_news():
             for sweep_id, header in self._queue.news().items():
                 if self._only in (None, sweep_id):
-                    board.hear(sweep_id, header)
+                    active.on_change(sweep_id, header)
         due = time.monotonic() - self._reviewed > REVIEW_SECONDS
-        if endings is None and not (news or due or board.arrivals):
+        if endings is None and not (news or due or active.arrivals):
             return
-        board.settle()
-        board.admit(self._cluster.gpus())
+        active.settle()
+        active.admit(self._cluster.gpus())
         self._scheduler.assign()
         if due or news:
             self._review()
-        board.settle()
+        active.settle()
 
     def _review(self) -> None:
         self._finisher.check()
         self._scheduler.review()
         for task, failure in self._pool.enforce():
-            self._board.end(task, failure)
+            self._active.end(task, failure)
         demand = self._scheduler.demand()
-        if not self._cluster.connected and (demand or self._board.unplaced or not self._only):
+        if not self._cluster.connected and (demand or self._active.unplaced or not self._only):
             self._connect()
         if self._cluster.connected:
             self._pool.resize(demand)
             if self._only and not self._cluster.address:
                 self._refuse_the_impossible()
-        needed = self._cluster.connected or demand or self._board.unplaced or not self._only
+        needed = self._cluster.connected or demand or self._active.unplaced or not self._only
         fault, nodes = self._pool.fault() if needed else None, self._cluster.nodes
         self._lead.report(
-            Report(
+            PoolHealth(
                 up=fault is None,
                 detail=fault or "; ".join(self._pool.refusals()) or None,
                 workers=tuple(self._pool.workers()),
@@ -104,19 +104,19 @@ class Dispatcher:
 
     def _refuse_the_impossible(self) -> None:
         """No node can join a Ray that was started for one sweep, so waiting would be for ever."""
-        for sweep in self._board.sweeps.values():
+        for sweep in self._active.sweeps.values():
             for curve in sweep.curves.values():
                 if curve.missing and not self._pool.capacity(curve.gpus):
                     curve.broken = True
                     sweep.blame(curve, f"It {self._pool.shortage(curve.gpus)}.", None)
                     sweep.fail(curve, curve.hopeless({}))
-                    self._board.touch(sweep)
+                    self._active.touch(sweep)
 
     def _connect(self) -> None:
         if time.monotonic() - self._tried_ray < RECONNECT_SECONDS:
             return
-        self._board.settle()
-        self._lead.report(Report(False, self._cluster.outage))
+        self._active.settle()
+        self._lead.report(PoolHealth(False, self._cluster.outage))
         try:
             self._cluster.connect()
         except UnavailableError as error:

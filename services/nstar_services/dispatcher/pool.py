@@ -11,10 +11,10 @@ from typing import Any
 
 from nstar import __version__
 from nstar.settings import Settings
+from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.cluster import Actor, Cluster, Ticket, WorkerLostError
 from nstar_services.dispatcher.retries import Cause
-from nstar_services.dispatcher.tasks import Failure, Task
-from nstar_services.dispatcher.worker import Reply
+from nstar_services.dispatcher.worker import WorkerReply
 from nstar_services.plugins import code_for
 from nstar_services.store import Store, Worker
 
@@ -27,7 +27,7 @@ CHECK_SECONDS, ANSWER_SECONDS, START_SECONDS = 5.0, 30.0, 300.0
 SMALL_SHARE = 0.02
 """A job that needs less of its node's memory is not worth planning for."""
 
-Ending = tuple[Task, Reply | Failure]
+Ending = tuple[Assignment, WorkerReply | Failure]
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Slot:
     node: str = ""
     host: str = ""
     pid: int = 0
-    tasks: deque[tuple[Task, Ticket]] = field(default_factory=deque)
+    tasks: deque[tuple[Assignment, Ticket]] = field(default_factory=deque)
     """The first is running, and the second waits at the worker."""
     since: float = field(default_factory=time.monotonic)
     """When it began its task, or fell idle."""
@@ -53,7 +53,7 @@ class Slot:
         return self.tasks[0][1] if self.tasks else self.greeting
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, cluster: Cluster, store: Store, settings: Settings) -> None:
         self.slots: list[Slot] = []
         self._cluster, self._store, self._settings = cluster, store, settings
@@ -65,7 +65,7 @@ class Pool:
     def ready(self, gpus: float | None = None) -> list[Slot]:
         return [slot for slot in self.slots if slot.pid and gpus in (None, slot.gpus)]
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[Assignment]:
         return (task for slot in self.slots for task, _ in slot.tasks)
 
     def workers(self) -> list[Worker]:
@@ -91,7 +91,7 @@ class Pool:
         cpus = sum(int(node.cpus) for node in nodes)
         return min(cpus, self._settings.workers or cpus)
 
-    def has_memory(self, slot: Slot, task: Task) -> bool:
+    def has_memory(self, slot: Slot, task: Assignment) -> bool:
         """Whether the task fits beside the large ones on the slot's node. Alone, it always may."""
         total = next(
             (node.memory for node in self._cluster.nodes if node.id == slot.node), math.inf
@@ -155,7 +155,7 @@ class Pool:
                     actor, greeting = self._cluster.start_worker(gpus, self._refused)
                     self.slots.append(Slot(actor, gpus, greeting))
 
-    def send(self, slot: Slot, task: Task) -> None:
+    def send(self, slot: Slot, task: Assignment) -> None:
         if not slot.tasks:
             slot.since = time.monotonic()
         request = pickle.dumps((task.work, code_for(self._store, task.curve.recipe)))
@@ -183,7 +183,7 @@ class Pool:
             return []
         slot.since = time.monotonic()
         task, _ = slot.tasks.popleft()
-        reply: Reply = pickle.loads(message)
+        reply: WorkerReply = pickle.loads(message)
         if reply.error is None:
             return [(task, reply)]
         endings: list[Ending] = [(task, Failure(Cause.ERROR, reply.error, reply.traceback))]

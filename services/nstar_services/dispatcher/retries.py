@@ -28,7 +28,7 @@ class Cause(Enum):
 
 
 @dataclass
-class Ledger:
+class Attempts:
     """The trials of one recipe that are running or have strikes, whichever sweep wants them."""
 
     held: dict[int, int] = field(default_factory=dict)

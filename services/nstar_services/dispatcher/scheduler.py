@@ -6,12 +6,12 @@ from collections import Counter
 
 from nstar.settings import Settings
 from nstar.trials import Job
-from nstar_services.dispatcher.board import Board
+from nstar_services.dispatcher.active import ActiveSweeps
+from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.curve import Curve
-from nstar_services.dispatcher.pool import Pool, Slot
+from nstar_services.dispatcher.pool import Slot, WorkerPool
 from nstar_services.dispatcher.retries import Cause
-from nstar_services.dispatcher.sweep import Sweep
-from nstar_services.dispatcher.tasks import Failure, Task
+from nstar_services.dispatcher.sweep import ActiveSweep
 
 TURN_SECONDS = 4.0
 """Worker seconds that a sweep has before the next of its priority. Small ones finish in one."""
@@ -27,23 +27,23 @@ _TOO_MANY_RESTARTS = Failure(
 class Scheduler:
     """Jobs are cut at the last moment, so that priorities and measured speeds apply at once."""
 
-    def __init__(self, board: Board, pool: Pool, settings: Settings) -> None:
-        self._board, self._pool = board, pool
+    def __init__(self, active: ActiveSweeps, pool: WorkerPool, settings: Settings) -> None:
+        self._active, self._pool = active, pool
         self._longest = settings.job_seconds / 10
         self._rounds: Counter[int] = Counter()
         """For each priority, the round of turns that it has reached."""
 
-    def _turn(self, sweep: Sweep) -> int:
+    def _turn(self, sweep: ActiveSweep) -> int:
         # Time spent waiting, paused or not yet submitted earns no credit.
         return max(int(sweep.served // TURN_SECONDS), self._rounds[sweep.header.priority])
 
-    def _active(self) -> list[Sweep]:
-        return [sweep for sweep in self._board.sweeps.values() if not sweep.paused]
+    def _unpaused(self) -> list[ActiveSweep]:
+        return [sweep for sweep in self._active.sweeps.values() if not sweep.paused]
 
     def demand(self) -> dict[float, int]:
         """How many workers of each kind could be kept busy, the most urgent kind first."""
         demand: Counter[float] = Counter()
-        for sweep in sorted(self._active(), key=lambda s: (-s.header.priority, s.header.number)):
+        for sweep in sorted(self._unpaused(), key=lambda s: (-s.header.priority, s.header.number)):
             demand.update(+sweep.pending)
         for task in self._pool.tasks():
             if isinstance(task.work, Job) and task.unwanted_since is None:
@@ -61,7 +61,7 @@ class Scheduler:
                 if slot.greeting is not None or (depth and not self._ends_soon(slot)):
                     continue
                 order = sorted(
-                    self._active() if order is None else order,
+                    self._unpaused() if order is None else order,
                     key=lambda s: (-s.header.priority, self._turn(s), s.header.number),
                 )
                 if task := next(filter(None, (self._task(sweep, slot) for sweep in order)), None):
@@ -75,22 +75,22 @@ class Scheduler:
         timed = isinstance(task.work, Job) and task.curve.pace is not None
         return timed and abs(left) < LOOKAHEAD_SECONDS
 
-    def _start(self, slot: Slot, task: Task) -> None:
+    def _start(self, slot: Slot, task: Assignment) -> None:
         sweep = task.sweep
         turn = self._rounds[sweep.header.priority] = self._turn(sweep)
         sweep.served = max(sweep.served, turn * TURN_SECONDS) + task.seconds
-        self._board.begin(task)
+        self._active.begin(task)
         self._pool.send(slot, task)
 
-    def _task(self, sweep: Sweep, slot: Slot) -> Task | None:
+    def _task(self, sweep: ActiveSweep, slot: Slot) -> Assignment | None:
         if sweep.pending[slot.gpus] <= 0:
             return None
-        with self._board.alone(sweep.header):
+        with self._active.isolated(sweep.header):
             curves = [c for c in sweep.curves.values() if c.missing and c.gpus == slot.gpus]
             left = self._seconds_left(sweep, curves)
             for curve in sorted(curves, key=self._urgency, reverse=True):
                 if not curve.prepared and not curve.preparing:
-                    return Task(sweep, curve, curve.recipe)
+                    return Assignment(sweep, curve, curve.recipe)
                 task = self._job(sweep, curve, left) if curve.prepared else None
                 if task and self._pool.has_memory(slot, task):
                     # The last jobs wait for whichever worker is free first.
@@ -99,29 +99,29 @@ class Scheduler:
                     return None if last else task
         return None
 
-    def _job(self, sweep: Sweep, curve: Curve, left: float) -> Task | None:
-        ledger, limit = self._board.ledger(curve), self._board.max_attempts
-        if not (free := curve.free(ledger.held)):
+    def _job(self, sweep: ActiveSweep, curve: Curve, left: float) -> Assignment | None:
+        attempts, limit = self._active.attempts(curve), self._active.max_attempts
+        if not (free := curve.free(attempts.held)):
             return None
-        trials = ledger.suspects(free, limit) or curve.cut(free, self._budget(curve, left))
-        task = Task(
+        trials = attempts.suspects(free, limit) or curve.cut(free, self._budget(curve, left))
+        task = Assignment(
             sweep,
             curve,
             Job(recipe=curve.recipe, trials=tuple(trials)),
             seconds=curve.seconds(curve.cost(trials)),
             memory=curve.recipe.memory_bytes(max(trials)[0]) * (curve.recipe.device == "cpu"),
         )
-        if ledger.strikes.get(trials[0], 0) >= limit:
-            self._board.give_up(task, trials, _TOO_MANY_RESTARTS)
+        if attempts.strikes.get(trials[0], 0) >= limit:
+            self._active.give_up(task, trials, _TOO_MANY_RESTARTS)
             return None
         return task
 
     def _urgency(self, curve: Curve) -> tuple[bool, float]:
         """The longest trials first. A curve's first job may compile, which once is enough."""
-        being_timed = curve.pace is None and bool(self._board.ledger(curve).held)
+        being_timed = curve.pace is None and bool(self._active.attempts(curve).held)
         return not being_timed, curve.seconds(curve.estimate(max(curve.missing)))
 
-    def _seconds_left(self, sweep: Sweep, curves: list[Curve]) -> float:
+    def _seconds_left(self, sweep: ActiveSweep, curves: list[Curve]) -> float:
         """The work that the sweep has asked for and no worker has."""
         left = sum(curve.seconds(curve.estimate_left) for curve in curves)
         running = (task for task in self._pool.tasks() if task.sweep is sweep)
@@ -146,14 +146,14 @@ class Scheduler:
         """Mark the tasks that nobody waits for, and tell each sweep without one why it waits."""
         served = set()
         for task in self._pool.tasks():
-            gainers = [sweep for _, sweep in self._board.waiting_on(task) if not sweep.paused]
+            gainers = [sweep for _, sweep in self._active.waiting_on(task) if not sweep.paused]
             served.update(gainers)
             task.unwanted_since = None if gainers else task.unwanted_since or time.monotonic()
         reasons: dict[float, str] = {}
-        for sweep in self._active():
+        for sweep in self._unpaused():
             reason = None
             if sweep not in served and (kinds := +sweep.pending):
                 gpus = min(kinds)
                 reason = reasons[gpus] = reasons.get(gpus) or self._pool.shortage(gpus)
             if sweep.wait_for(reason):
-                self._board.touch(sweep)
+                self._active.touch(sweep)

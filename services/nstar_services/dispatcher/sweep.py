@@ -29,7 +29,7 @@ def _at_any_d(message: str) -> str:
     return re.sub(r"\bd=\d+", "d", message)
 
 
-class Sweep:
+class ActiveSweep:
     """All of it can be rebuilt from the database, since the search is a pure function."""
 
     def __init__(self, stored: Stored, queue: Queue) -> None:

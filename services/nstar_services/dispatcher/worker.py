@@ -19,7 +19,7 @@ _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 6000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class WorkerReply:
     """With ``error`` set, the request failed."""
 
     recipe: Recipe | None = None
@@ -43,7 +43,7 @@ def answer(request: bytes) -> bytes:
         message, heading, frames = message.partition("\nTraceback (most recent call last):")
         trace = ((heading + frames).strip() or traceback.format_exc())[-_LONGEST_TRACEBACK:]
         return pickle.dumps(
-            Reply(error=_printable(message[:_LONGEST_MESSAGE]), traceback=_printable(trace))
+            WorkerReply(error=_printable(message[:_LONGEST_MESSAGE]), traceback=_printable(trace))
         )
 
 
@@ -59,15 +59,15 @@ def _has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
-def _prepare(recipe: Recipe, code: Sequence[str]) -> Reply:
+def _prepare(recipe: Recipe, code: Sequence[str]) -> WorkerReply:
     if recipe.device == "cpu" or _has_cuda():
-        return Reply(recipe=prepare(recipe, code))
+        return WorkerReply(recipe=prepare(recipe, code))
     if "cpu" not in recipe.model.devices(recipe.training):
         raise NstarError("This engine needs a GPU, and torch cannot use the worker's.")
-    return Reply()
+    return WorkerReply()
 
 
-def _run(job: Job, code: Sequence[str]) -> Reply:
+def _run(job: Job, code: Sequence[str]) -> WorkerReply:
     start = time.perf_counter()
     records = run_job(job, code)
     seconds = time.perf_counter() - start
@@ -79,4 +79,4 @@ def _run(job: Job, code: Sequence[str]) -> Reply:
     loaded = (name for name in _LIBRARIES if name in sys.modules)
     versions = {name: str(sys.modules[name].__version__) for name in loaded}
     versions["python"] = platform.python_version()
-    return Reply(records=records, seconds=seconds, versions=versions)
+    return WorkerReply(records=records, seconds=seconds, versions=versions)

@@ -21,7 +21,7 @@ from pydantic import SecretStr
 
 from nstar.errors import InputError
 from nstar.settings import Settings
-from nstar_services.supervisor import warden
+from nstar_services.supervisor import reaper
 
 Announce = Callable[[str], None]
 
@@ -59,7 +59,7 @@ class _Log(RotatingFileHandler):
 
 
 class Child:
-    """One supervised command. It runs from the first `tend` until `stop`."""
+    """One supervised command. It runs from the first `ensure_running` until `stop`."""
 
     def __init__(
         self,
@@ -82,14 +82,14 @@ class Child:
         self._starts = 0
         self._started_at = self._due_at = 0.0
 
-    def tend(self) -> None:
+    def ensure_running(self) -> None:
         """Start the command unless it runs. Raises if it refused its settings on first start."""
         if self._process is not None and self._process.poll() is not None:
             self._note_exit(self._collect())
         if self._process is None and time.monotonic() >= self._due_at:
             self._start()
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         """What it printed last, without the traceback or the log lines that led up to it."""
         lines = list(self._tail)
         plain = takewhile(lambda x: not (_LOG_LINE.match(x) or x.startswith("  ")), lines[::-1])
@@ -98,7 +98,7 @@ class Child:
     def _start(self) -> None:
         self._tail.clear()
         self._process = process = subprocess.Popen(
-            [sys.executable, "-P", warden.__file__],
+            [sys.executable, "-P", reaper.__file__],
             env=self._environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -130,7 +130,7 @@ class Child:
 
     def _note_exit(self, code: int) -> None:
         if code == _REFUSED and self._starts == 1:
-            raise InputError(self.last_words())
+            raise InputError(self.last_output())
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
         steady = time.monotonic() - self._started_at > _STEADY_SECONDS
         self.failures = 0 if steady else self.failures + (not killed and code != 0)
@@ -147,11 +147,11 @@ class Child:
         assert self._reader
         self.ask_to_stop()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(3 * warden.GRACE_SECONDS)
+            self._process.wait(3 * reaper.GRACE_SECONDS)
         if self._process.returncode is None or self._process.returncode < 0:
-            warden.kill_remains(self._process.pid)  # the warden itself was killed, or is stuck
+            reaper.kill_remains(self._process.pid)  # the reaper itself was killed, or is stuck
         code = self._process.wait()
-        self._reader.join(warden.GRACE_SECONDS)
+        self._reader.join(reaper.GRACE_SECONDS)
         self._process = None
         return code
 

@@ -149,7 +149,7 @@ def _catch_up(settings: Settings, announce: Announce) -> None:
             while store.unexported() and not received:
                 if time.monotonic() > deadline:
                     raise UnavailableError(f"MLflow is still behind; see {exporter.log_path}.")
-                exporter.tend()
+                exporter.ensure_running()
                 time.sleep(0.2)
         finally:
             stop([exporter])
@@ -201,7 +201,7 @@ def _supervise(
         try:
             while not received:
                 for child in children:
-                    child.tend()
+                    child.ensure_running()
                 for url in [url for url in awaited if _listening(url)]:
                     awaited.pop(url)()
                 try:

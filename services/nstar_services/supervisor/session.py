@@ -43,11 +43,11 @@ class Session:
             self.close()
             return
         if not self._store.status(self._id).ended:
-            self._dispatcher.tend()
-        self._exporter.tend()
+            self._dispatcher.ensure_running()
+        self._exporter.ensure_running()
         if self._dispatcher.failures >= _MOST_FAILURES:
             raise UnavailableError(
-                f"The dispatcher keeps stopping: {self._dispatcher.last_words()}\n"
+                f"The dispatcher keeps stopping: {self._dispatcher.last_output()}\n"
                 f"Its log is {self._dispatcher.log_path}."
             )
 
@@ -61,7 +61,7 @@ class Session:
                 self.mlflow_problem = self._why_behind(seconds)
                 return False
             if self.service is None:
-                self._exporter.tend()
+                self._exporter.ensure_running()
             time.sleep(0.1)
         return True
 
@@ -70,7 +70,7 @@ class Session:
 
     def _why_behind(self, seconds: float) -> str:
         if self._exporter.failures:
-            return f"The exporter keeps stopping: {self._exporter.last_words()}"
+            return f"The exporter keeps stopping: {self._exporter.last_output()}"
         mlflow = self._store.health().get("mlflow")
         if mlflow is not None and not mlflow.up and mlflow.detail:
             return mlflow.detail

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nstar_services.dispatcher.curve import MOST_TRIALS, Curve
-from nstar_services.dispatcher.retries import Cause, Ledger
+from nstar_services.dispatcher.retries import Attempts, Cause
 from tests.support.stored import spec_of
 
 CNN = spec_of().recipe("cnn", 8)
@@ -22,9 +22,9 @@ def curve_of(recipe, sizes, seeds, *, pace=1.0):
 
 
 def jobs_of(curve, budget):
-    ledger = Ledger()
-    while free := curve.free(ledger.held):
-        ledger.hold(job := curve.cut(free, budget))
+    attempts = Attempts()
+    while free := curve.free(attempts.held):
+        attempts.hold(job := curve.cut(free, budget))
         yield job
 
 
@@ -62,14 +62,14 @@ def test_a_model_that_fits_a_whole_curve_gets_all_the_n_of_a_seed(monkeypatch):
 
 
 def test_attempts_narrow_to_one_cell_and_then_to_one_trial():
-    ledger, free = Ledger(), {8: 0b11, 64: 0b11}
+    attempts, free = Attempts(), {8: 0b11, 64: 0b11}
     job, sizes = [(8, 0), (8, 1), (64, 0), (64, 1)], []
-    while not (spent := ledger.strike(job, Cause.ERROR, 3)):
-        sizes.append(len(job := ledger.suspects(free, 3)))
+    while not (spent := attempts.strike(job, Cause.ERROR, 3)):
+        sizes.append(len(job := attempts.suspects(free, 3)))
     assert (sizes, spent) == ([2, 1], [(8, 0)])
 
 
 def test_a_worker_that_dies_once_does_not_split_its_job():
-    ledger = Ledger()
-    assert ledger.strike([(8, 0), (8, 1)], Cause.WORKER_DIED, 3) == []
-    assert ledger.suspects({8: 0b11}, 3) == []
+    attempts = Attempts()
+    assert attempts.strike([(8, 0), (8, 1)], Cause.WORKER_DIED, 3) == []
+    assert attempts.suspects({8: 0b11}, 3) == []

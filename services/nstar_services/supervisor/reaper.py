@@ -2,7 +2,7 @@
 
 The supervisor writes the command to standard input and keeps that pipe open. Closing it, which
 also happens when the supervisor is killed, stops the command. This file is run by its path and
-imports nothing of nstar, so that each warden stays a few megabytes.
+imports nothing of nstar, so that each reaper stays a few megabytes.
 """
 
 import ctypes

@@ -12,12 +12,12 @@ from sqlalchemy.exc import IntegrityError
 from nstar.errors import UnavailableError
 from nstar.status import ENDED, Fault
 from nstar.trials import Job
+from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.curve import Curve
 from nstar_services.dispatcher.finisher import Finisher
-from nstar_services.dispatcher.retries import Cause, Ledger, Trial
-from nstar_services.dispatcher.sweep import Sweep
-from nstar_services.dispatcher.tasks import Failure, Task
-from nstar_services.dispatcher.worker import Reply
+from nstar_services.dispatcher.retries import Attempts, Cause, Trial
+from nstar_services.dispatcher.sweep import ActiveSweep
+from nstar_services.dispatcher.worker import WorkerReply
 from nstar_services.store.queue import LeadLostError, Queue
 from nstar_services.store.updates import Errors, Header
 
@@ -27,27 +27,27 @@ ADMISSION_SECONDS = 0.03
 """The longest spell of loading sweeps, so that a flood of them does not leave workers idle."""
 
 
-class Board:
+class ActiveSweeps:
     def __init__(self, queue: Queue, finisher: Finisher, *, max_attempts: int) -> None:
-        self.sweeps: dict[str, Sweep] = {}
+        self.sweeps: dict[str, ActiveSweep] = {}
         self.arrivals: dict[str, Header] = {}
         """Sweeps to load."""
         self.unplaced: dict[str, Header] = {}
         """Sweeps that cannot be loaded before the cluster's GPUs are known."""
         self.max_attempts = max_attempts
         self._queue, self._finisher = queue, finisher
-        self._ledgers = {key: Ledger(strikes=found) for key, found in queue.strikes().items()}
-        self._watchers: defaultdict[str, dict[Curve, Sweep]] = defaultdict(dict)
-        self._touched: set[Sweep] = set()
+        self._attempts = {key: Attempts(strikes=found) for key, found in queue.strikes().items()}
+        self._watchers: defaultdict[str, dict[Curve, ActiveSweep]] = defaultdict(dict)
+        self._touched: set[ActiveSweep] = set()
 
-    def ledger(self, curve: Curve) -> Ledger:
-        return self._ledgers.get(curve.recipe.key) or Ledger()
+    def attempts(self, curve: Curve) -> Attempts:
+        return self._attempts.get(curve.recipe.key) or Attempts()
 
-    def touch(self, sweep: Sweep) -> None:
+    def touch(self, sweep: ActiveSweep) -> None:
         """Have the next ``settle`` advance the sweep and write what has changed."""
         self._touched.add(sweep)
 
-    def hear(self, sweep_id: str, header: Header | None) -> None:
+    def on_change(self, sweep_id: str, header: Header | None) -> None:
         """Follow a change that a user has made."""
         self.arrivals.pop(sweep_id, None)
         self.unplaced.pop(sweep_id, None)
@@ -70,9 +70,9 @@ class Board:
         deadline = time.monotonic() + ADMISSION_SECONDS
         for header in sorted(self.arrivals.values(), key=lambda h: (-h.priority, h.number)):
             del self.arrivals[header.id]
-            with self.alone(header):
+            with self.isolated(header):
                 if stored := self._queue.load(header.id):
-                    sweep = Sweep(stored, self._queue)
+                    sweep = ActiveSweep(stored, self._queue)
                     if sweep.place(cluster_gpus):
                         self.sweeps[sweep.id] = sweep
                         self.touch(sweep)
@@ -83,7 +83,7 @@ class Board:
                 break
 
     @contextmanager
-    def alone(self, header: Header) -> Iterator[None]:
+    def isolated(self, header: Header) -> Iterator[None]:
         """A sweep that breaks the dispatcher's own code fails, and the others go on."""
         try:
             yield
@@ -102,7 +102,7 @@ class Board:
         """Advance the searches that can, write what has changed, and end what is complete."""
         touched, self._touched = self._touched, set()
         for sweep in touched:
-            with self.alone(sweep.header):
+            with self.isolated(sweep.header):
                 sweep.advance()
                 for curve in sweep.curves.values():
                     if curve.missing:
@@ -119,15 +119,15 @@ class Board:
                 self._remove(sweep)
                 self._finisher.finish(sweep.header)
 
-    def _is_on(self, sweep: Sweep) -> bool:
+    def _is_on(self, sweep: ActiveSweep) -> bool:
         return self.sweeps.get(sweep.id) is sweep
 
-    def _reload(self, sweeps: Iterable[Sweep]) -> None:
+    def _reload(self, sweeps: Iterable[ActiveSweep]) -> None:
         for sweep in sweeps:
             self._remove(sweep)
             self.arrivals[sweep.id] = sweep.header
 
-    def _remove(self, sweep: Sweep) -> None:
+    def _remove(self, sweep: ActiveSweep) -> None:
         del self.sweeps[sweep.id]
         self._touched.discard(sweep)
         for curve in sweep.curves.values():
@@ -140,12 +140,12 @@ class Board:
     def _tidy(self, key: str) -> None:
         if not self._watchers.get(key):
             self._watchers.pop(key, None)
-            if (ledger := self._ledgers.get(key)) and not ledger.held:
-                del self._ledgers[key]
-                if ledger.strikes:
+            if (attempts := self._attempts.get(key)) and not attempts.held:
+                del self._attempts[key]
+                if attempts.strikes:
                     self._queue.forgive(key)
 
-    def waiting_on(self, task: Task) -> list[tuple[Curve, Sweep]]:
+    def waiting_on(self, task: Assignment) -> list[tuple[Curve, ActiveSweep]]:
         """Whoever would gain by the task."""
         if not isinstance(job := task.work, Job):
             return [(task.curve, task.sweep)] if self._is_on(task.sweep) else []
@@ -155,33 +155,33 @@ class Board:
             if any(curve.wants(*trial) for trial in job.trials)
         ]
 
-    def begin(self, task: Task) -> None:
+    def begin(self, task: Assignment) -> None:
         if isinstance(job := task.work, Job):
             if not self._queue.claim(task.token, job):
                 raise LeadLostError("Another dispatcher holds trials that this one took for free.")
-            self._ledgers.setdefault(job.recipe.key, Ledger()).hold(job.trials)
+            self._attempts.setdefault(job.recipe.key, Attempts()).hold(job.trials)
         else:
             task.curve.preparing = True
         task.sweep.start()
         self.touch(task.sweep)
 
-    def end(self, task: Task, outcome: Reply | Failure) -> None:
+    def end(self, task: Assignment, outcome: WorkerReply | Failure) -> None:
         if not isinstance(job := task.work, Job):
             task.curve.preparing = False
             if self._is_on(task.sweep):
-                with self.alone(task.sweep.header):
+                with self.isolated(task.sweep.header):
                     self._prepared(task.sweep, task.curve, outcome)
                 self.settle()  # before another reply can pass the curve by, under a new key
             return
-        self._ledgers[job.recipe.key].release(job.trials)
-        if isinstance(outcome, Reply):
+        self._attempts[job.recipe.key].release(job.trials)
+        if isinstance(outcome, WorkerReply):
             self._commit(task, job, outcome)
         else:
             self._release(task, job, outcome)
         self._tidy(job.recipe.key)
 
-    def _prepared(self, sweep: Sweep, curve: Curve, outcome: Reply | Failure) -> None:
-        if isinstance(outcome, Reply):
+    def _prepared(self, sweep: ActiveSweep, curve: Curve, outcome: WorkerReply | Failure) -> None:
+        if isinstance(outcome, WorkerReply):
             if outcome.recipe is None or outcome.recipe.key != curve.recipe.key:
                 self._unwatch(curve)
             sweep.prepared(curve, outcome.recipe)
@@ -195,10 +195,10 @@ class Board:
                 sweep.fail(curve, curve.hopeless({}))
         self.touch(sweep)
 
-    def _commit(self, task: Task, job: Job, reply: Reply) -> None:
+    def _commit(self, task: Assignment, job: Job, reply: WorkerReply) -> None:
         task.curve.measured(job.trials, reply.seconds)
         task.sweep.served += reply.seconds - task.seconds
-        self._ledgers[job.recipe.key].clear(job.trials)
+        self._attempts[job.recipe.key].clear(job.trials)
         errors = {(r.n, r.seed): Errors(r.test_error, r.train_error) for r in reply.records}
         gainers = set()
         for curve, sweep in self.waiting_on(task):
@@ -212,24 +212,24 @@ class Board:
         ):
             self._reload(gainers)  # the commit's reply was lost; the database knows best
 
-    def _release(self, task: Task, job: Job, failure: Failure) -> None:
-        ledger = self._ledgers[job.recipe.key]
-        spent = ledger.strike(job.trials, failure.cause, self.max_attempts)
+    def _release(self, task: Assignment, job: Job, failure: Failure) -> None:
+        attempts = self._attempts[job.recipe.key]
+        spent = attempts.strike(job.trials, failure.cause, self.max_attempts)
         self._queue.release(task.token, strike=failure.cause.strike, limit=self.max_attempts)
         if failure.cause is not Cause.WITHDRAWN:
             self.give_up(task, spent, failure)
 
-    def give_up(self, task: Task, spent: list[Trial], failure: Failure) -> None:
-        """Report a task's failure, and fail the spent trials and those that have no hope."""
-        ledger = self.ledger(task.curve)
-        ledger.clear(spent)
+    def give_up(self, task: Assignment, spent: list[Trial], failure: Failure) -> None:
+        """PoolHealth a task's failure, and fail the spent trials and those that have no hope."""
+        attempts = self.attempts(task.curve)
+        attempts.clear(spent)
         for curve, sweep in self.waiting_on(task):
             self._report(sweep, curve, failure, final=bool(spent))
             sweep.fail(curve, spent)
-            sweep.fail(curve, curve.hopeless(ledger.held))
+            sweep.fail(curve, curve.hopeless(attempts.held))
             self.touch(sweep)
 
-    def _report(self, sweep: Sweep, curve: Curve, failure: Failure, *, final: bool) -> None:
+    def _report(self, sweep: ActiveSweep, curve: Curve, failure: Failure, *, final: bool) -> None:
         if failure.cause is Cause.WITHDRAWN:
             return
         then = "Trials have failed." if final else "Trying again."

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from nstar.trials import Job, Recipe
 from nstar_services.dispatcher.curve import Curve
 from nstar_services.dispatcher.retries import Cause
-from nstar_services.dispatcher.sweep import Sweep
+from nstar_services.dispatcher.sweep import ActiveSweep
 
 
 @dataclass(eq=False)
-class Task:
+class Assignment:
     """A recipe to prepare or a job to run, for the sweep whose turn it was."""
 
-    sweep: Sweep
+    sweep: ActiveSweep
     curve: Curve
     work: Recipe | Job
     seconds: float = 0.0

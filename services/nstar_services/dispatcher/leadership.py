@@ -25,7 +25,7 @@ STUCK_SECONDS = 300.0
 """A dispatcher whose loop has not turned for this long makes way for another."""
 
 
-class PatientDatabase(Database):
+class RetryingDatabase(Database):
     """Waits out an outage, so that the jobs that ran during it are not lost."""
 
     def __init__(self, url: URL, stopping: threading.Event) -> None:
@@ -46,7 +46,7 @@ class PatientDatabase(Database):
 
 
 @dataclass(frozen=True)
-class Report:
+class PoolHealth:
     """The state of the workers, for ``/readyz`` and ``/metrics``."""
 
     up: bool
@@ -56,14 +56,14 @@ class Report:
     gpus: float = 0
 
 
-class Lead:
+class Leadership:
     """Heartbeats come from a thread, since starting Ray keeps the loop busy for seconds."""
 
     def __init__(self, store: Store, seconds: float, on_lost: Callable[[str], None]) -> None:
         self.holder = new_holder()
         self._store, self._seconds, self._on_lost = store, seconds, on_lost
         self._queue = Queue(store.database, self.holder)
-        self._report = Report(False, "the dispatcher is starting")
+        self._report = PoolHealth(False, "the dispatcher is starting")
         self._turned = time.monotonic()
         self._wake = threading.Event()
         self._beating = threading.Lock()
@@ -76,7 +76,7 @@ class Lead:
             threading.Thread(target=self._keep, name="heartbeat", daemon=True).start()
         return self._held
 
-    def report(self, report: Report) -> None:
+    def report(self, report: PoolHealth) -> None:
         """Called at every turn of the loop. Only a change of health goes out at once."""
         urgent = (report.up, report.detail) != (self._report.up, self._report.detail)
         self._report, self._turned = report, time.monotonic()

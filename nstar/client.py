@@ -14,13 +14,12 @@ from urllib.parse import quote
 import httpx
 
 from nstar.errors import (
-    ConflictError,
+    BY_HTTP_STATUS,
     InputError,
     NotFoundError,
     NstarError,
     Problem,
     SpecError,
-    TooLargeError,
     UnavailableError,
 )
 from nstar.plans import Plan
@@ -37,16 +36,9 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 SpecLike = SweepSpec | Mapping[str, Any] | PathLike[str] | str | bytes
 """A spec, the mapping for one, the path of its file, or the bytes of that file."""
 
-_ERRORS: dict[int, type[NstarError]] = {
-    404: NotFoundError,
-    409: ConflictError,
-    413: TooLargeError,
-    422: InputError,
-}
-
 
 class Client:
-    """Refusals are raised as the exceptions of :mod:`nstar.errors`, with the service's words.
+    """Errors are raised as the exceptions of :mod:`nstar.errors`, with the service's words.
 
     ``url`` and ``token`` default to ``NSTAR_URL`` (or port 8000 here) and ``NSTAR_TOKEN``.
     """
@@ -206,7 +198,7 @@ class Client:
                 "Start one with `nstar serve`, or set NSTAR_URL."
             ) from error
         if not reply.is_success:
-            raise _refusal(reply, self.url)
+            raise _error(reply, self.url)
         return reply
 
 
@@ -219,7 +211,7 @@ def _plain(value: Any) -> Any:
     raise InputError(f"A spec holds numbers, text, lists and mappings, not {type(value).__name__}.")
 
 
-def _refusal(reply: httpx.Response, url: str) -> NstarError:
+def _error(reply: httpx.Response, url: str) -> NstarError:
     try:
         body = reply.json()
         detail, problems = body["detail"], [Problem(**problem) for problem in body["problems"]]
@@ -227,4 +219,4 @@ def _refusal(reply: httpx.Response, url: str) -> NstarError:
         return UnavailableError(f"{url} answered {reply.status_code} {reply.reason_phrase}.")
     if problems:
         return SpecError(problems)
-    return _ERRORS.get(reply.status_code, UnavailableError)(detail)
+    return BY_HTTP_STATUS.get(reply.status_code, UnavailableError)(detail)

@@ -1,31 +1,52 @@
-"""The exceptions that nstar raises on purpose. Each message is a sentence fit to show a user."""
+"""The exceptions that nstar raises on purpose.
+
+Each message is a sentence fit to show a user. Programs tell errors apart by class, never by text.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 
 class NstarError(Exception):
     """The root of them all."""
 
-
-class InputError(NstarError, ValueError):
-    """The user's input is at fault: exit code 2, HTTP 422."""
-
-
-class TooLargeError(InputError):
-    """The input is past a stated size limit: exit code 2, HTTP 413."""
-
-
-class NotFoundError(NstarError, LookupError):
-    """There is no such sweep: exit code 2, HTTP 404."""
-
-
-class ConflictError(NstarError):
-    """The request does not fit the sweep's state: exit code 2, HTTP 409."""
+    http_status: ClassVar[int] = 503
+    exit_code: ClassVar[int] = 1
 
 
 class UnavailableError(NstarError):
-    """Something that nstar needs is down, full or taken: exit code 1, HTTP 503."""
+    """Something that nstar needs is down, full or taken."""
+
+
+class InputError(NstarError, ValueError):
+    """The input is at fault."""
+
+    http_status, exit_code = 422, 2
+
+
+class TooLargeError(InputError):
+    """The input is past its size limit."""
+
+    http_status = 413
+
+
+class NotFoundError(NstarError, LookupError):
+    """There is no such sweep."""
+
+    http_status, exit_code = 404, 2
+
+
+class ConflictError(NstarError):
+    """The request does not fit what is stored."""
+
+    http_status, exit_code = 409, 2
+
+
+BY_HTTP_STATUS = {
+    kind.http_status: kind
+    for kind in (NotFoundError, ConflictError, TooLargeError, InputError, UnavailableError)
+}
 
 
 @dataclass(frozen=True)
@@ -35,13 +56,17 @@ class Problem:
     path: str
     message: str
 
-    def under(self, parent: str) -> "Problem":
+    def under(self, parent: str) -> Self:
         """The same fault, seen from the object that holds ``parent``."""
         joint = "." if parent and self.path and not self.path.startswith("[") else ""
-        return Problem(f"{parent}{joint}{self.path}", self.message)
+        return replace(self, path=f"{parent}{joint}{self.path}")
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
+
+
+class UnknownKind(Problem):
+    """A ``kind`` that nothing has registered, though a plug-in might."""
 
 
 class SpecError(InputError):
@@ -53,3 +78,7 @@ class SpecError(InputError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
+
+
+class DataFileError(SpecError):
+    """A file that a spec names is not in the data folder, or cannot be used."""

@@ -213,6 +213,16 @@ class Results(Record):
         frame = pd.DataFrame(rows, columns=["arm", *Threshold.model_fields])
         return frame.astype(dict.fromkeys(("n", "low", "high", "param_norm"), float))
 
+    def __str__(self) -> str:
+        from nstar.report.text import as_text, results_view
+
+        return as_text(results_view(self))
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        from nstar.report.text import as_html, results_view
+
+        return {"text/plain": str(self), "text/html": as_html(results_view(self))}
+
     def plot(self) -> "Figure":
         """n* against d, on log axes."""
         from nstar.report.figures import scaling

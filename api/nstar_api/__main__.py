@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from nstar.errors import InputError, NstarError
+from nstar.errors import NstarError
 from nstar.settings import load_settings
 from nstar_api.server import serve
 
@@ -17,7 +17,7 @@ def main() -> int:
         serve(load_settings(), host=given.host, port=given.port)
     except NstarError as error:
         print(error, file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return error.exit_code
     return 0
 
 

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nstar.errors import InputError
 from nstar.settings import Settings
-from nstar_api.refusals import refusal
+from nstar_api.errors import error_reply
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -47,7 +47,7 @@ def _host_name(authority: str) -> str:
         return ""
 
 
-class Door:
+class AccessControl:
     """Middleware that refuses a request before its body is read.
 
     The Host check defeats DNS rebinding, and the Origin check a page that posts across sites.
@@ -69,21 +69,23 @@ class Door:
         self._digest = hashlib.sha256(token.encode()).digest() if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refused = self._refusal(Headers(scope=scope), scope) if scope["type"] == "http" else None
+        refused = self._rejection(Headers(scope=scope), scope) if scope["type"] == "http" else None
         await (refused or self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers, scope: Scope) -> Response | None:
+    def _rejection(self, headers: Headers, scope: Scope) -> Response | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         name = _host_name(host)
         # An address cannot be rebound, so a service on all interfaces answers to any of them.
         if not (is_loopback(name) or name in self._names or (self._wide and _address(name))):
-            return refusal(403, "This Host is not the service's. Add it to NSTAR_ALLOWED_HOSTS.")
+            return error_reply(
+                403, "This Host is not the service's. Add it to NSTAR_ALLOWED_HOSTS."
+            )
         own = (f"http://{host}", f"https://{host}", self._public_origin)
         if origin is not None and origin.lower() not in own:
-            return refusal(403, "Requests from another Origin are refused.")
+            return error_reply(403, "Requests from another Origin are refused.")
         if scope["path"] == "/healthz" or self._has_token(headers.get("authorization", "")):
             return None
-        reply = refusal(401, "The token is missing or wrong. Set NSTAR_TOKEN to the service's.")
+        reply = error_reply(401, "The token is missing or wrong. Set NSTAR_TOKEN to the service's.")
         browser = "text/html" in headers.get("accept", "") or "sec-fetch-mode" in headers
         reply.headers["WWW-Authenticate"] = (
             'Basic realm="nstar: the token is the password", charset="UTF-8"'

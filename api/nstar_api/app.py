@@ -8,10 +8,10 @@ from fastapi_offline import FastAPIOffline
 
 from nstar import __version__
 from nstar.settings import Settings
-from nstar_api import refusals
-from nstar_api.access import Door
+from nstar_api import errors
+from nstar_api.access import AccessControl
 from nstar_api.openapi import complete
-from nstar_api.routes import findings, operations, overview, sweeps, tools
+from nstar_api.routes import operations, overview, results, sweeps, tools
 from nstar_services.store import Store
 
 DESCRIPTION = """How many samples does a model need as the input dimension d grows?
@@ -28,15 +28,15 @@ def create_app(settings: Settings, store: Store, *, host: str = "127.0.0.1") -> 
         version=__version__,
         description=DESCRIPTION,
         redoc_url=None,
-        responses=refusals.responses(401, 403, 503),
+        responses=errors.responses(401, 403, 503),
         generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
     )
     app.state.settings, app.state.store = settings, store
-    for routes in (sweeps, findings, tools, operations, overview):
+    for routes in (sweeps, results, tools, operations, overview):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-    app.add_middleware(Door, settings=settings, host=host)
-    refusals.install(app)
+    app.add_middleware(AccessControl, settings=settings, host=host)
+    errors.install(app)
     complete(app)
     return app

@@ -7,10 +7,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from nstar.spec.sweep import SweepSpec
-from nstar_api.refusals import Refusal
+from nstar_api.errors import ErrorReply
 
 _REFERENCE = "#/components/schemas/{model}"
-_described: list[type[BaseModel]] = [Refusal]
+_described: list[type[BaseModel]] = [ErrorReply]
 
 EXAMPLE_SPEC = {
     "name": "first sweep",

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from nstar_cli.options import AsJson, Out
-from nstar_cli.output import writable_folder, write_files
+from nstar_cli.output import show, writable_folder, write_files
 
 
 class Statistic(StrEnum):
@@ -29,10 +29,10 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit n* and the exponents to a table of trials run elsewhere."""
+    from nstar.report.text import results_view
     from nstar.statistics.analysis import analyse, check_options
     from nstar.tables.mapping import column_mapping
     from nstar.tables.trials import read_trials
-    from nstar_cli.display import results_view, show
 
     check_options(target_error, statistic.value)
     folder = out and writable_folder(out)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from nstar import __version__
-from nstar.errors import ConflictError, InputError, NotFoundError, NstarError
+from nstar.errors import NstarError
 from nstar_cli import examples, fit, run, service, sweeps, upkeep
 from nstar_papers.bietti import commands as bietti
 from nstar_papers.wang_wu import commands as wang_wu
@@ -62,4 +62,4 @@ def main() -> None:
         app(prog_name="nstar")
     except NstarError as error:
         print(error, file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError | NotFoundError | ConflictError) else 1)
+        sys.exit(error.exit_code)

@@ -5,8 +5,22 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nstar.errors import InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+    from rich.console import RenderableType
+
+
+def show(record: "BaseModel", view: "RenderableType", *, as_json: bool) -> None:
+    from nstar.report.text import console
+
+    if as_json:
+        print(record.model_dump_json(indent=2), flush=True)
+    else:
+        console().print(view)
 
 
 def say(message: str) -> None:

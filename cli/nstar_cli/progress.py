@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from nstar.errors import UnavailableError
+from nstar.report import text
 from nstar.results import Results
 from nstar.status import Status
-from nstar_cli import display
 
 SECONDS_BETWEEN_LINES = 10
 SECONDS_BETWEEN_TABLES = 2
@@ -21,7 +21,7 @@ SECONDS_BETWEEN_TABLES = 2
 
 def follow(statuses: Iterable[Status], results: Callable[[], Results]) -> Status:
     """Show each status, and return the last."""
-    terminal = display.console(stderr=True)
+    terminal = text.console(stderr=True)
     started = time.monotonic()
     next_line, next_table = started + SECONDS_BETWEEN_LINES, started + SECONDS_BETWEEN_TABLES
     table: RenderableType = ""
@@ -29,7 +29,7 @@ def follow(statuses: Iterable[Status], results: Callable[[], Results]) -> Status
     with Live(console=terminal, transient=True, auto_refresh=False) as live:
         for status in statuses:
             now = time.monotonic()
-            for news in (*status.notices, *display.faults(status)):
+            for news in (*status.notices, *text.faults(status)):
                 if news not in told:
                     told.add(news)
                     terminal.print(news, style="yellow", soft_wrap=True)
@@ -37,7 +37,7 @@ def follow(statuses: Iterable[Status], results: Callable[[], Results]) -> Status
             if terminal.is_terminal:
                 if now > next_table and status.trials.done and not status.ended:
                     with suppress(UnavailableError):
-                        table = display.exponents(results())
+                        table = text.exponents(results())
                     # The analysis must not take the machine from the workers.
                     next_table = now + max(SECONDS_BETWEEN_TABLES, 30 * (time.monotonic() - now))
                 live.update(Group(_bar(status, line), table), refresh=True)
@@ -49,7 +49,7 @@ def follow(statuses: Iterable[Status], results: Callable[[], Results]) -> Status
 
 
 def _line(status: Status, seconds: float) -> str:
-    line = f"{display.counts(status)}, {display.duration(seconds)}"
+    line = f"{text.counts(status)}, {text.duration(seconds)}"
     reason = "it is paused" if status.state == "paused" else status.waiting_for
     return f"{line}. Waiting: {reason}" if reason else line
 

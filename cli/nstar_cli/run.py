@@ -12,7 +12,7 @@ import typer
 
 from nstar.errors import Problem, SpecError
 from nstar_cli.options import AsJson, DataDir, Out, Plugins, SpecPath, settings_with
-from nstar_cli.output import say, writable_folder, write_files
+from nstar_cli.output import say, show, writable_folder, write_files
 
 if TYPE_CHECKING:
     from nstar.settings import Settings
@@ -110,7 +110,7 @@ def _statuses(store: "Store", sweep_id: str, session: "Session") -> Iterator["St
 
 def _deliver(store: "Store", sweep_id: str, folder: Path, *, as_json: bool) -> None:
     from nstar.report.files import files
-    from nstar_cli.display import results_view, show
+    from nstar.report.text import results_view
 
     study = store.study(sweep_id)
     show(study.results, results_view(study.results), as_json=as_json)

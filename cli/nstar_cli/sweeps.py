@@ -13,7 +13,7 @@ import typer
 
 from nstar.errors import InputError, NotFoundError, UnavailableError
 from nstar_cli.options import AsJson, DataDir, Out, Plugins, SpecPath, SweepId, Url, settings_with
-from nstar_cli.output import say, writable_folder, write_files
+from nstar_cli.output import say, show, writable_folder, write_files
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -68,7 +68,7 @@ def _service_or_store(url: str | None) -> Iterator["Client | Store"]:
 
 
 def _show_status(status: "Status", as_json: bool) -> None:
-    from nstar_cli.display import show, status_view
+    from nstar.report.text import status_view
 
     show(status, status_view(status), as_json=as_json)
 
@@ -77,7 +77,7 @@ def _show_results(
     source: "Client | Store", sweep_id: str, folder: "Path | None", as_json: bool
 ) -> None:
     from nstar.client import Client
-    from nstar_cli.display import results_view, show
+    from nstar.report.text import results_view
 
     found = source.results(sweep_id)
     show(found, results_view(found), as_json=as_json)
@@ -132,7 +132,7 @@ def plan(
     url: Url = None,
 ) -> None:
     """Show the trials, time and memory that a sweep would take."""
-    from nstar_cli.display import plan_view, show
+    from nstar.report.text import plan_view
 
     if remote := url or settings_with().url:
         if plugins or data_dir:
@@ -159,8 +159,8 @@ def list_(
     url: Url = None,
 ) -> None:
     """List sweeps, newest first."""
+    from nstar.report.text import sweeps_view
     from nstar.status import SweepPage
-    from nstar_cli.display import show, sweeps_view
 
     with _service_or_store(url) as source:
         page = source.sweeps(limit=limit, offset=offset, state=state.value if state else None)

@@ -16,6 +16,15 @@ SOURCE_FILES: set[str] = set()
 class PluginError(InputError):
     """A plug-in cannot be loaded, or has failed. Trying again would change nothing."""
 
+    def __init__(self, message: str, traceback: str | None = None) -> None:
+        super().__init__(message, traceback)
+        self.message = message
+        self.traceback = traceback
+        """The lines of the user's own code, which say more than nstar's."""
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.traceback}" if self.traceback else self.message
+
 
 def function_of(definition: Callable[..., Any]) -> Any:
     """The function that has the definition's parameters: for a class, its ``__init__``."""
@@ -40,10 +49,10 @@ def blamed(subject: str, place: str | None = None) -> Iterator[None]:
     except (PluginError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        raise PluginError(_explained(error, subject, place)) from None
+        raise _explained(error, subject, place) from None
 
 
-def _explained(error: BaseException, subject: str, place: str | None) -> str:
+def _explained(error: BaseException, subject: str, place: str | None) -> PluginError:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -64,4 +73,4 @@ def _explained(error: BaseException, subject: str, place: str | None) -> str:
         lines += traceback.format_exception_only(error)[:-1]
     elif place:
         lines.append(f"  {place}")
-    return "\n".join(line.rstrip() for line in lines)
+    return PluginError(lines[0], "\n".join(line.rstrip() for line in lines[1:]) or None)

@@ -1,9 +1,9 @@
-"""Numbers and labels in words, the same on the page, in figures and in LaTeX."""
+"""Numbers and labels in words, the same in a terminal, on the page, in figures and in LaTeX."""
 
 import unicodedata
 from collections.abc import Iterable
 
-from nstar.results import Censoring, Estimate, Results
+from nstar.results import Censoring, Estimate, Gain, Results, Threshold
 
 BOUNDS: dict[Censoring | None, str] = {"above": "≥ ", "below": "≤ ", None: ""}
 METRICS = {
@@ -20,6 +20,15 @@ def size(value: float | None) -> str:
     return f"{value:,.0f}" if 99.5 <= value < 1e9 else f"{value:.3g}"
 
 
+def bounded(value: float, censored: Censoring | None) -> str:
+    return BOUNDS[censored] + size(value)
+
+
+def size_interval(of: Threshold | Gain) -> str:
+    """Empty for a bound."""
+    return "" if of.censored else f"[{size(of.low)}, {size(of.high)}]"
+
+
 def slope(value: float) -> str:
     return f"{round(value, 2) + 0.0:.2f}".replace("-", "−")
 
@@ -33,6 +42,13 @@ def interval(estimate: Estimate) -> str:
 
 def estimated(estimate: Estimate | None) -> str:
     return "–" if estimate is None else f"{slope(estimate.value)} {interval(estimate)}".strip()
+
+
+def definition(results: Results) -> str:
+    return (
+        f"n* is the number of training samples from which the {results.statistic} test error stays "
+        f"at or below {results.target_error:g}. The error is: {results.metric_description}."
+    )
 
 
 def metric_name(results: Results) -> str:

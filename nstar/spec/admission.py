@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from pydantic import ByteSize
 
-from nstar.errors import Problem, SpecError
+from nstar.errors import DataFileError, Problem, SpecError
 from nstar.settings import Settings
 from nstar.spec.base import Task
+from nstar.spec.errors import abridged, validated
 from nstar.spec.fields import Scaled
-from nstar.spec.refusals import abridged, validated
 from nstar.spec.sweep import SampleRange, SweepSpec
 from nstar.trials import Recipe
 
@@ -76,7 +76,7 @@ def _pinned(spec: SweepSpec, settings: Settings) -> SweepSpec:
         try:
             return task.pinned(settings.data_folder)
         except SpecError as error:
-            raise SpecError(problem.under(path) for problem in error.problems) from None
+            raise DataFileError(problem.under(path) for problem in error.problems) from None
 
     arms = {
         label: arm.model_copy(update={"task": arm.task and pin(arm.task, f"arms.{label}.task")})

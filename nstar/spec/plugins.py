@@ -22,9 +22,9 @@ from nstar.errors import Problem, SpecError
 from nstar.plugins.offer import Offer
 from nstar.plugins.registry import Role
 from nstar.spec.base import Device, Model, Task, Training
+from nstar.spec.errors import choices, validated
 from nstar.spec.fields import Section
 from nstar.spec.parameters import Stamp, parameter_section
-from nstar.spec.refusals import choices, validated
 from nstar.spec.training import GradientTraining
 
 ASSUMED_WIDTH = 64

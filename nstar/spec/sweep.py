@@ -23,6 +23,7 @@ from nstar.errors import InputError, Problem, SpecError
 from nstar.plugins.offer import Offer
 from nstar.spec.base import Device, Task, Training
 from nstar.spec.catalog import AnyModel, AnyTask, AnyTraining
+from nstar.spec.errors import abridged, problems_in, validated
 from nstar.spec.fields import (
     Count,
     CountOfD,
@@ -34,7 +35,6 @@ from nstar.spec.fields import (
     Section,
     one_or_list,
 )
-from nstar.spec.refusals import abridged, problems_in, validated
 from nstar.trials import Recipe
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from nstar.errors import NotFoundError, UnavailableError
 from nstar.plans import Plan
 from nstar.status import Event, Status, SweepPage, SweepState
+from nstar_api.errors import responses
 from nstar_api.inputs import Offset, SpecBody, SweepId, TheSettings, TheStore
 from nstar_api.openapi import SPEC_BODY
-from nstar_api.refusals import responses
 from nstar_services import intake
 
 POLL_SECONDS = 0.25

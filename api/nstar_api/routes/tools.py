@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from nstar.results import Results, Statistic
+from nstar.spec.errors import validated
 from nstar.spec.offers import Catalog, catalog, spec_schema
 from nstar.spec.reading import read_document
-from nstar.spec.refusals import validated
+from nstar_api.errors import responses
 from nstar_api.inputs import SpecBody, TableBody, TheSettings, TheStore
 from nstar_api.openapi import document_body
-from nstar_api.refusals import responses
 from nstar_papers.bietti import queries
 from nstar_services.plugins import published
 

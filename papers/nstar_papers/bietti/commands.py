@@ -104,7 +104,7 @@ def rate(
 
 
 def _request(kind: type[R], **fields: Any) -> R:
-    from nstar.spec.refusals import validated
+    from nstar.spec.errors import validated
 
     for name in fields.keys() & {"group", "kappa"}:
         fields[name] = _section(name, fields[name])

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 
-from nstar.errors import InputError, NstarError
+from nstar.errors import NstarError
 from nstar.settings import load_settings
 from nstar_services.tracking.location import without_logins
 
@@ -47,7 +47,7 @@ def main() -> int:
             exporter.run()
     except NstarError as error:
         print(error, file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return error.exit_code
 
 
 if __name__ == "__main__":

@@ -1,20 +1,25 @@
-"""Results, statuses and plans, drawn for a terminal. Users' text is never read as markup."""
+"""Results, statuses and plans, for a terminal or a notebook. Users' text is never markup."""
 
+import io
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from html import escape
 
-from pydantic import BaseModel, ByteSize
+from pydantic import ByteSize
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from nstar.plans import Plan
-from nstar.results import Comparison, Estimate, Results, Threshold
+from nstar.report import wording
+from nstar.results import Comparison, Estimate, Results
 from nstar.status import Status
 
 MOST_COMPARISONS = 15
 _CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], "?")
+# Numbers are copied from a terminal into programs, and its locale may be ASCII.
+_SIGNS = str.maketrans({"−": "-", "–": "-", "≥": ">=", "≤": "<=", "∞": "inf"})
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -24,11 +29,26 @@ def console(*, stderr: bool = False) -> Console:
     return terminal
 
 
-def show(record: BaseModel, drawn: RenderableType, *, as_json: bool) -> None:
-    if as_json:
-        print(record.model_dump_json(indent=2), flush=True)
-    else:
-        console().print(drawn)
+def as_text(view: RenderableType) -> str:
+    page = io.StringIO()
+    Console(file=page, width=120, color_system=None, force_jupyter=False).print(view)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def as_html(view: Group) -> str:
+    """A view of texts and tables, in the notebook's own style."""
+    parts = []
+    for part in view.renderables:
+        if isinstance(part, Table):
+            rows = zip(*([c.header, *c.cells] for c in part.columns), strict=True)
+            head, *body = ([escape(str(cell)) for cell in row] for row in rows)
+            lines = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
+            heading = f"<tr><th>{'</th><th>'.join(head)}</th></tr>"
+            parts.append(f"<table><thead>{heading}</thead><tbody>{lines}</tbody></table>")
+        elif words := str(part).strip():
+            parts.append(f"<p>{escape(words)}</p>")
+    # Without these classes, Jupyter would read the $ in a label as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def _text(words: object, style: str = "") -> Text:
@@ -46,74 +66,72 @@ def _table(*headings: str, rows: Iterable[Iterable[object]]) -> Table:
     return table
 
 
-def _size(n: float) -> str:
-    return f"{n:.1f}" if n < 10 else f"{n:,.0f}"
+def _signs(*numbers: str) -> Iterator[str]:
+    return (number.translate(_SIGNS) for number in numbers)
 
 
-def _estimate(estimate: Estimate | None) -> tuple[str, str]:
+def _estimate(estimate: Estimate | None) -> Iterator[str]:
     if estimate is None:
-        return "none", ""
-    known = estimate.low is not None and estimate.high is not None
-    return f"{estimate.value:.2f}", f"{estimate.low:.2f} to {estimate.high:.2f}" if known else ""
+        return _signs("none", "")
+    return _signs(wording.slope(estimate.value), wording.interval(estimate))
 
 
-def _threshold(at: Threshold) -> tuple[str, str]:
-    if at.censored:
-        return f"{'>' if at.censored == 'above' else '<='} {_size(at.n)}", "a bound"
-    known = at.low is not None and at.high is not None
-    return _size(at.n), f"{_size(at.low or 0)} to {_size(at.high or 0)}" if known else ""
+def _ends(sizes: list[tuple[str, int]]) -> Iterator[str]:
+    return _signs(
+        ", ".join(f"{size} at d={d}" for size, d in dict.fromkeys(sizes[:1] + sizes[-1:]))
+    )
+
+
+def _gains(pair: Comparison) -> Iterator[str]:
+    return _ends([(wording.bounded(at.value, at.censored), at.d) for at in pair.gains])
 
 
 def exponents(results: Results) -> Table:
-    def rows() -> Iterator[tuple[object, ...]]:
-        for label, arm in results.arms.items():
-            ends = dict.fromkeys(arm.thresholds[:1] + arm.thresholds[-1:])
-            span = ", ".join(f"{_threshold(at)[0]} at d={at.d}" for at in ends)
-            yield label, *_estimate(arm.exponent), arm.law, span
+    rows = (
+        (
+            label,
+            *_estimate(arm.exponent),
+            arm.law,
+            *_ends([(wording.bounded(at.n, at.censored), at.d) for at in arm.thresholds]),
+        )
+        for label, arm in results.arms.items()
+    )
+    return _table("Arm", ">Exponent", "95% interval", "Law", "n*", rows=rows)
 
-    return _table("Arm", ">Exponent", "95% interval", "Law", "n*", rows=rows())
 
-
-def results_view(results: Results) -> RenderableType:
+def results_view(results: Results) -> Group:
     if not results.arms:
-        return _text("No trial has finished.")
+        return Group(_text("No trial has finished."))
     thresholds = (
-        (label if at is arm.thresholds[0] else "", at.d, *_threshold(at), _norm(at.param_norm))
+        (
+            label if at is arm.thresholds[0] else "",
+            at.d,
+            *_signs(
+                wording.bounded(at.n, at.censored),
+                wording.size_interval(at) or "a bound",
+                wording.size(at.param_norm),
+            ),
+        )
         for label, arm in results.arms.items()
         for at in arm.thresholds
     )
-    aim = (
-        f"n* is where the {results.statistic} test error stays at or below {results.target_error:g}"
-    )
     parts: list[RenderableType] = [
-        _text(f"{aim} ({results.metric_description}).\n"),
+        _text(f"{wording.definition(results)}\n"),
         _table("Arm", ">d", ">n*", "95% interval", ">Norm at n*", rows=thresholds),
         "",
         exponents(results),
     ]
     if compared := results.comparisons[:MOST_COMPARISONS]:
-        rows = ((*pair.arms, *_estimate(pair.difference), _gains(pair)) for pair in compared)
+        rows = ((*pair.arms, *_estimate(pair.difference), *_gains(pair)) for pair in compared)
         headings = ("Arm", "Against", ">Difference of exponents", "95% interval", "Ratio of n*")
         parts += ["", _table(*headings, rows=rows)]
     if (more := len(results.comparisons) - MOST_COMPARISONS) > 0:
-        parts.append(_text(f"The other {more} pairs are in --json."))
-    priors: dict[str, list[str]] = {}
+        parts.append(_text(f"The other {more} pairs are in the results' JSON."))
     for label, arm in results.arms.items():
-        for prior in arm.priors:
-            priors.setdefault(prior, []).append(label)
         parts += (_text(f"\n{label}: {w.code}: {w.message}", "yellow") for w in arm.warnings)
-    parts += (_text(f"\n{', '.join(labels)}: {prior}") for prior, labels in priors.items())
+    for prior, labels in wording.arms_by_prior(results).items():
+        parts.append(_text(f"\n{', '.join(labels)}: {prior}"))
     return Group(*parts)
-
-
-def _gains(pair: Comparison) -> str:
-    signs = {"above": "> ", "below": "< ", None: ""}
-    ends = dict.fromkeys(pair.gains[:1] + pair.gains[-1:])
-    return ", ".join(f"{signs[at.censored]}{_size(at.value)} at d={at.d}" for at in ends)
-
-
-def _norm(norm: float | None) -> str:
-    return "" if norm is None else f"{norm:.3g}"
 
 
 def counts(status: Status) -> str:

@@ -9,8 +9,8 @@ from fastapi.responses import HTMLResponse
 
 from nstar.results import Results
 from nstar.status import Reply
+from nstar_api.errors import responses
 from nstar_api.inputs import Offset, SweepId, TheStore
-from nstar_api.refusals import responses
 
 # A report holds users' text, so it may run and fetch nothing, even if escaping should slip.
 _INERT = {
@@ -18,7 +18,7 @@ _INERT = {
     "X-Content-Type-Options": "nosniff",
 }
 
-router = APIRouter(prefix="/v1/sweeps/{id}", tags=["findings"], responses=responses(404, 422))
+router = APIRouter(prefix="/v1/sweeps/{id}", tags=["results"], responses=responses(404, 422))
 
 
 class TrialPage(Reply):

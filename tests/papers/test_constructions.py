@@ -1,6 +1,7 @@
 """Wang and Wu's exact results, on random shapes and weights."""
 
 import itertools
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,6 @@ from nstar.errors import InputError
 from nstar_papers.wang_wu import bounds, checks, constructions, equivariance
 from nstar_papers.wang_wu.architectures import PRODUCT_FLOOR, can_interact, local_architecture
 from nstar_papers.wang_wu.checks import mixed_difference, random_net
-from nstar_workers.networks.net import Net
 from tests.support import reference
 from tests.support.networks import architectures, recipe, seeded, seeds, trials
 
@@ -26,22 +26,23 @@ def assert_exact(found, expected):
 
 @seeded
 @given(architectures(), seeds)
-def test_a_net_and_its_torch_module_compute_what_the_reference_does(architecture, seed):
+def test_a_net_computes_what_the_reference_does(architecture, seed):
     rng = np.random.default_rng(seed)
     net, x = random_net(architecture, rng), rng.standard_normal((5, architecture.d))
-    module, expected = net.to_torch(), reference.outputs(architecture, net.params, x)
+    expected = reference.outputs(architecture, net.params, x)
     assert_exact(net.predict(x), expected)
-    assert_exact(module(torch.tensor(x)).detach(), expected)
-    assert sum(p.numel() for p in module.parameters()) == architecture.parameter_count
+    assert_exact(net(torch.tensor(x)).detach(), expected)
+    assert sum(p.numel() for p in net.parameters()) == architecture.parameter_count
     assert_exact(net.p_norm, reference.p_norm(architecture, torch.tensor(net.params)).item())
 
 
 def dense_operator_norm(net):
     """From each layer's matrix, written out in full."""
-    total = np.linalg.norm(net.readout)
+    total = net.readout.norm().item()
     for layer, weights, biases in zip(
         net.architecture.layers, net.weights, net.biases, strict=True
     ):
+        weights, biases = weights.detach().numpy(), biases.detach().numpy()
         step = layer.taps if layer.downsample == "stride" else 1
         size = layer.in_length * layer.in_channels
         matrix = np.zeros((layer.windows, layer.channels, size + layer.fan_in))
@@ -98,7 +99,8 @@ def test_any_cnn_is_an_lcn(architecture, seed):
 def test_a_cnn_selects_any_coordinates_and_any_two_layer_net_on_them(filter, depth, k, m, seed):
     rng, d = np.random.default_rng(seed), filter**depth
     chosen, x = rng.integers(-d, d, k).tolist(), rng.standard_normal((9, d))
-    assert_exact(constructions.selection_cnn(d, chosen, filter=filter).features(x), x[:, chosen])
+    selected = constructions.selection_cnn(d, chosen, filter=filter).features(torch.tensor(x))
+    assert_exact(selected.detach(), x[:, chosen])
     u, c, a = rng.standard_normal((m, k)), *rng.standard_normal((2, m))
     net = constructions.sparse_cnn(d, chosen, weights=u, biases=c, readout=a, filter=filter)
     assert_exact(net.predict(x), np.maximum(x[:, chosen] @ u.T + c, 0) @ a)
@@ -132,7 +134,6 @@ def test_a_cnn_of_logarithmic_depth_is_any_two_layer_net(filter, depth, m, seed)
             "2 columns",
         ),
         (lambda: constructions.separation_cnn(8).predict(np.zeros((3, 9))), r"\(n, 8\)"),
-        (lambda: Net(local_architecture("cnn", 2), np.zeros(3)), r"\(16,\)"),
     ],
 )
 def test_impossible_constructions_are_refused(build, cause):
@@ -211,5 +212,5 @@ def test_outputs_change_no_faster_with_the_parameters_than_the_covering_bound_as
     x = rng.standard_normal((20, net.d))
     norm = max(one.operator_norm, other.operator_norm)
     slope = np.exp(bounds.log_lipschitz(net, norm=norm, input_norms=np.linalg.norm(x, axis=1)))
-    distance = Net(net, one.params - other.params).operator_norm
+    distance = deepcopy(one).load(one.params - other.params).operator_norm
     assert (np.abs(one.predict(x) - other.predict(x)) <= slope * distance).all()

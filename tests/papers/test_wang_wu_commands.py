@@ -61,8 +61,8 @@ def test_a_net_too_large_to_train_here_is_refused(size):
         reply("risk", *size)
 
 
-@pytest.mark.parametrize("command", ["fano", "constructions"])
-def test_only_training_by_autograd_loads_torch(command):
+@pytest.mark.parametrize("command", ["fano", "parameters"])
+def test_a_command_that_builds_no_net_loads_no_torch(command):
     result = theory(command)
     assert result.returncode == 0
     assert "torch" not in {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

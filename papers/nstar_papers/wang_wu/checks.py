@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import torch
 
 from nstar.architecture import Activation, Architecture, Downsample
 from nstar.errors import InputError
@@ -15,9 +16,9 @@ from nstar.spec.sweep import SweepSpec
 from nstar.trials import Job, TrialRecord
 from nstar_papers.wang_wu import constructions
 from nstar_papers.wang_wu.architectures import can_interact, local_architecture, receptive_field
+from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_papers.wang_wu.packing import rotation_distance, swap_distance
 from nstar_workers.jobs import run_job
-from nstar_workers.networks.net import Net
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats
 
@@ -59,11 +60,11 @@ def generator(d: int, seed: int, *, largest: int = LARGEST_D) -> np.random.Gener
     return np.random.default_rng(seed)
 
 
-def random_net(architecture: Architecture, rng: np.random.Generator) -> Net:
+def random_net(architecture: Architecture, rng: np.random.Generator) -> ExplicitNet:
     """Gaussian weights and biases, scaled so that states neither vanish nor explode."""
     layers = architecture.layers
     readout = rng.standard_normal(layers[-1].length * layers[-1].channels)
-    return Net.assemble(
+    return ExplicitNet(
         architecture,
         weights=[rng.normal(0, math.sqrt(1.5 / a.fan_in), a.weight_shape) for a in layers],
         biases=[rng.normal(0, 0.1, a.bias_shape) for a in layers],
@@ -77,12 +78,13 @@ def check_constructions(d: int = 16, *, seed: int = 0) -> list[Check]:
     x, chosen = rng.standard_normal((POINTS, d)), rng.choice(d, 3, replace=False).tolist()
     weights, biases, readout = rng.standard_normal((5, d)), *rng.standard_normal((2, 5))
     exact, any_cnn = constructions.separation_cnn(d), random_net(local_architecture("cnn", d), rng)
-    misprinted = Net(exact.architecture, exact.params.copy())
-    misprinted.weights[1][:] *= np.tile([1, -1, -1, 1], 2)
+    misprinted = constructions.separation_cnn(d)
+    misprinted.weights[1].detach().mul_(torch.tensor([1, -1, -1, 1] * 2))
     sparse = constructions.sparse_cnn(
         d, chosen, weights=weights[:, chosen], biases=biases, readout=readout
     )
     universal = constructions.universal_cnn(weights=weights, biases=biases, readout=readout)
+    selected = constructions.selection_cnn(d, chosen).features(torch.tensor(x))
     norm = 10 + math.sqrt(8) * (math.log2(d) - 3) + 2 / d
 
     def two_layers(inputs: list[int] | slice) -> Floats:
@@ -114,7 +116,7 @@ def check_constructions(d: int = 16, *, seed: int = 0) -> list[Check]:
         equal(
             "Lemma 4.2",
             f"a linear CNN selects inputs {chosen}",
-            constructions.selection_cnn(d, chosen).features(x) - x[:, chosen],
+            selected.detach().numpy() - x[:, chosen],
         ),
         equal(
             "Lemma 4.4",
@@ -129,7 +131,7 @@ def check_constructions(d: int = 16, *, seed: int = 0) -> list[Check]:
     ]
 
 
-def mixed_difference(net: Net, first: int, second: int, *, seed: int = 0) -> float:
+def mixed_difference(net: ExplicitNet, first: int, second: int, *, seed: int = 0) -> float:
     """The largest ``f(a, b) - f(a', b) - f(a, b') + f(a', b')`` in two inputs, at random points.
 
     It is relative to the largest output, and is 0 if the two inputs do not interact.
@@ -174,7 +176,8 @@ def check_limits(d: int = 16, *, seed: int = 0) -> list[Check]:
     return checks
 
 
-def _carrying_net(architecture: Architecture, rng: np.random.Generator) -> Net:
+@torch.no_grad()
+def _carrying_net(architecture: Architecture, rng: np.random.Generator) -> ExplicitNet:
     """A random net in which two channels carry the ends of the receptive field to the last layer.
 
     Through many purely random layers their influence would be lost in rounding, and a mixed
@@ -183,7 +186,7 @@ def _carrying_net(architecture: Architecture, rng: np.random.Generator) -> Net:
     net = random_net(architecture, rng)
     for weights, biases in zip(net.weights[:-1], net.biases, strict=False):
         weights /= len(architecture.layers)
-        weights[:, [0, -1]], biases[:] = np.abs(weights[:, [0, -1]]), np.abs(biases)
+        weights[:, [0, -1]], biases[:] = weights[:, [0, -1]].abs(), biases.abs()
         weights[:, 0, 0] += 1
         weights[:, -1, -1] += 1
     return net

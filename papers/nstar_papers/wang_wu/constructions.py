@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from nstar.architecture import Architecture
 from nstar.errors import InputError
 from nstar_papers.wang_wu.architectures import local_architecture, theorem_architecture
-from nstar_workers.networks.net import Net
+from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_workers.tasks.source import Floats
 
 __all__ = ["as_lcn", "selection_cnn", "separation_cnn", "sparse_cnn", "universal_cnn"]
@@ -19,7 +19,7 @@ __all__ = ["as_lcn", "selection_cnn", "separation_cnn", "sparse_cnn", "universal
 _SPLIT = np.array([[1.0], [-1.0]])
 
 
-def separation_cnn(d: int) -> Net:
+def separation_cnn(d: int) -> ExplicitNet:
     """The CNN of Lemma G.7, equal to ``q1 q2 / k``: four times the unclipped `separation` target.
 
     The paper prints the signs of layer 2 as ``+ - + -``. They must be ``+ + - -``, so that the two
@@ -32,24 +32,24 @@ def separation_cnn(d: int) -> Net:
     middle = [_between_pairs(both_taps)] * (len(architecture.layers) - 3)
     last = _between_pairs(np.array([[1.0, 1.0], [1.0, -1.0]]))
     readout = np.array([1, 1, -1, -1]) / d
-    return Net.assemble(architecture, weights=[first, second, *middle, last], readout=readout)
+    return ExplicitNet(architecture, weights=[first, second, *middle, last], readout=readout)
 
 
-def as_lcn(net: Net) -> Net:
+def as_lcn(net: ExplicitNet) -> ExplicitNet:
     """The LCN with the net's filter at every position, and so with its outputs (Lemma H.5)."""
     layers = tuple(replace(layer, shared=False) for layer in net.architecture.layers)
-    return Net.assemble(
+    return ExplicitNet(
         Architecture(layers), weights=net.weights, biases=net.biases, readout=net.readout
     )
 
 
-def selection_cnn(d: int, coordinates: Sequence[int], *, filter: int = 2) -> Net:
+def selection_cnn(d: int, coordinates: Sequence[int], *, filter: int = 2) -> ExplicitNet:
     """The linear CNN of Lemma 4.2. Its ``features`` are the coordinates, its output their sum."""
     architecture = local_architecture(
         "cnn", d, channels=len(coordinates), activations="identity", filter=filter
     )
     weights = _selectors(d, coordinates, filter, len(architecture.layers))
-    return Net.assemble(architecture, weights=weights, readout=1.0)
+    return ExplicitNet(architecture, weights=weights, readout=1.0)
 
 
 def sparse_cnn(
@@ -60,7 +60,7 @@ def sparse_cnn(
     biases: ArrayLike,
     readout: ArrayLike,
     filter: int = 2,
-) -> Net:
+) -> ExplicitNet:
     """The ReLU CNN of Lemma 4.4: ``readout @ relu(weights @ x[coordinates] + biases)``.
 
     ``weights`` is ``[m, k]``. The last layer has m channels, and the others 2k.
@@ -74,7 +74,7 @@ def sparse_cnn(
 
 def universal_cnn(
     *, weights: ArrayLike, biases: ArrayLike, readout: ArrayLike, filter: int = 2
-) -> Net:
+) -> ExplicitNet:
     """The ReLU CNN of Theorem 3.1: ``readout @ relu(weights @ x + biases)`` on all d inputs.
 
     ``weights`` is ``[m, d]``. Layer l but the last has ``2 * filter**l`` channels, so nothing is
@@ -107,7 +107,9 @@ def _between_pairs(weights: Floats) -> Floats:
     return np.kron(weights, _SPLIT @ _SPLIT.T)
 
 
-def _relu_cnn(d: int, filter: int, linear: list[Floats], biases: Floats, readout: Floats) -> Net:
+def _relu_cnn(
+    d: int, filter: int, linear: list[Floats], biases: Floats, readout: Floats
+) -> ExplicitNet:
     """A ReLU CNN that acts as the linear CNN with these weights, but for its last activation."""
     last = len(linear) - 1
     weights = [
@@ -115,7 +117,7 @@ def _relu_cnn(d: int, filter: int, linear: list[Floats], biases: Floats, readout
         for level, block in enumerate(linear)
     ]
     architecture = local_architecture("cnn", d, channels=[len(w) for w in weights], filter=filter)
-    return Net.assemble(
+    return ExplicitNet(
         architecture, weights=weights, biases=[*[0.0] * last, biases], readout=readout
     )
 

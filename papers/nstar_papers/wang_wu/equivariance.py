@@ -1,5 +1,6 @@
 """Equivariance of training (Lemmas 5.3 and 5.6 of Wang and Wu), with its negative controls."""
 
+from copy import deepcopy
 from typing import Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from nstar.spec.networks import Fcn
 from nstar_papers.wang_wu.architectures import local_architecture
 from nstar_papers.wang_wu.checks import APART, EXACT, Check, generator, random_net
-from nstar_workers.networks.net import Net
+from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats
 
@@ -23,7 +24,7 @@ BATCH = 32
 
 
 def training_gap(
-    net: Net, twin: Net, transform: Floats, *, optimizer: Optimizer, seed: int = 0
+    net: ExplicitNet, twin: ExplicitNet, transform: Floats, *, optimizer: Optimizer, seed: int = 0
 ) -> float:
     """Train ``net`` on x and ``twin`` on ``transform @ x``; how far apart are their predictions?
 
@@ -37,9 +38,9 @@ def training_gap(
 
 
 def _trained_predictions(
-    net: Net, x: Floats, y: Floats, fresh: Floats, optimizer: Optimizer
+    net: ExplicitNet, x: Floats, y: Floats, fresh: Floats, optimizer: Optimizer
 ) -> Floats:
-    module = net.to_torch()
+    module = deepcopy(net)
     stepper = (
         torch.optim.Adam(module.parameters(), lr=0.003)
         if optimizer == "adam"
@@ -49,9 +50,9 @@ def _trained_predictions(
     for step in range(STEPS):
         batch = step % len(inputs)
         stepper.zero_grad()
-        ((module(inputs[batch]) - labels[batch]).square().mean() / 2).backward()
+        (torch.nn.functional.mse_loss(module(inputs[batch]), labels[batch]) / 2).backward()
         stepper.step()
-    return module(torch.tensor(fresh)).detach().numpy()
+    return module.predict(fresh)
 
 
 def check_equivariance(d: int = 16, *, seed: int = 0) -> list[Check]:
@@ -67,13 +68,14 @@ def check_equivariance(d: int = 16, *, seed: int = 0) -> list[Check]:
 
     lcn, cnn = (random_net(local_architecture(kind, d, channels=8), rng) for kind in ("lcn", "cnn"))
     fcn = random_net(Fcn(kind="fcn", widths=(16, 8)).architecture(d), rng)
-    swapped_lcn, rotated_fcn = (Net(net.architecture, net.params.copy()) for net in (lcn, fcn))
-    swapped_lcn.weights[0][swapped] = lcn.weights[0][swapped, :, ::-1]
-    rotated_fcn.weights[0][:] = fcn.weights[0] @ rotation.T
-    # A shared filter cannot follow swaps at some positions only, unless its taps are equal.
-    cnn.weights[0][..., 1] = cnn.weights[0][..., 0]
+    swapped_lcn, rotated_fcn = deepcopy(lcn), deepcopy(fcn)
+    with torch.no_grad():
+        swapped_lcn.weights[0][swapped] = lcn.weights[0][swapped].flip(-1)
+        rotated_fcn.weights[0][:] = fcn.weights[0] @ torch.tensor(rotation.T)
+        # A shared filter cannot follow swaps at some positions only, unless its taps are equal.
+        cnn.weights[0][..., 1] = cnn.weights[0][..., 0]
 
-    cases: list[tuple[str, str, Net, Net, Floats, Optimizer, bool]] = [
+    cases: list[tuple[str, str, ExplicitNet, ExplicitNet, Floats, Optimizer, bool]] = [
         ("Lemma 5.3", "an LCN, swapped neighbours", lcn, swapped_lcn, swaps, "sgd", True),
         ("Lemma 5.3", "an LCN, swapped neighbours", lcn, swapped_lcn, swaps, "adam", True),
         ("Lemma 5.6", "an FCN, rotated inputs", fcn, rotated_fcn, rotation, "sgd", True),

@@ -1,4 +1,4 @@
-"""The search at one d: which training set sizes to try next, given the errors so far."""
+"""The search at one x: which training set sizes to try next, given the errors so far."""
 
 import math
 from bisect import bisect_left
@@ -13,7 +13,7 @@ from nstar.statistics import rules
 MOST_MARGIN = 4
 """Rungs on each side of the crossing, at most, that are tried to contain its interval."""
 MOST_LOST = 3
-"""The search at one d gives up once so many cells have lost every trial."""
+"""The search at one x gives up once so many cells have lost every trial."""
 CHEAP_CURVE = 128
 """Up to this n, fitting a whole curve costs next to nothing."""
 DEAR_CURVE = 512
@@ -74,7 +74,7 @@ class Climb:
     """None unless the model is trained by gradients, and so can fail to optimise."""
     whole_curve: bool
     hint: float | None = None
-    """n* as it stood when first bracketed closely. It never changes, so larger d can use it."""
+    """n* as it stood when first bracketed closely. It never changes, so larger x can use it."""
     hint_is_failure: bool = False
     """Whether the hint is only where training was seen to fail, which says nothing of growth."""
     _readings: dict[int, Reading] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Climb:
     _abandoned: bool = False
 
     def next_round(self) -> list[int]:
-        """The sizes to run now, ascending. None are left when the search at this d is over."""
+        """The sizes to run now, ascending. None are left when the search at this x is over."""
         if self._abandoned:
             return []
         wanted = self._follow_up() if self._rounds else self._opening()

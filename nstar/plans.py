@@ -84,8 +84,8 @@ class _Arm:
     def cost(self) -> Cost:
         spec = self.spec
         recipes = {
-            (d, effort): self._recipe(d, effort)
-            for d in spec.dims_of(self.label)
+            (x, effort): self._recipe(x, effort)
+            for x in spec.values_of(self.label)
             for effort in spec.efforts_of(self.label)
         }
         counts = {
@@ -93,16 +93,16 @@ class _Arm:
         }
         cells, exact = self._cells(recipes)
         cached, memory = 0, 0.0
-        times: dict[tuple[int, int], list[float]] = {}
+        times: dict[tuple[float, int], list[float]] = {}
         for cell in cells:
             recipe, stored = (
-                recipes[cell.d, cell.effort],
-                counts[cell.d, cell.effort].get(cell.n, 0),
+                recipes[cell.x, cell.effort],
+                counts[cell.x, cell.effort].get(cell.n, 0),
             )
             cached += stored
             if stored < spec.seeds:
                 seconds = (spec.seeds - stored) * recipe.seconds(cell.n)
-                times.setdefault((cell.d, cell.effort), []).append(seconds)
+                times.setdefault((cell.x, cell.effort), []).append(seconds)
                 memory = max(memory, recipe.memory_bytes(cell.n))
         whole_curve = spec.arms[self.label].model.whole_curve
         return Cost(
@@ -112,25 +112,25 @@ class _Arm:
             peak_memory_bytes=int(memory),
         )
 
-    def _recipe(self, d: int, effort: int) -> "Recipe":
+    def _recipe(self, x: float, effort: int) -> "Recipe":
         """Where a GPU worker would choose the engine, the one that it chose before is assumed."""
-        recipe = self.spec.recipe(self.label, d, effort=effort, device=self.device)
+        recipe = self.spec.recipe(self.label, x, effort=effort, device=self.device)
         if recipe.engine != "auto":
             return recipe
         options = (replace(recipe, engine=engine) for engine in ("triton", "batched"))
         return max(options, key=lambda r: len(self.cache.cached_counts(r, self.spec.seeds)))
 
-    def _cells(self, recipes: Mapping[tuple[int, int], "Recipe"]) -> tuple[list["Cell"], bool]:
+    def _cells(self, recipes: Mapping[tuple[float, int], "Recipe"]) -> tuple[list["Cell"], bool]:
         """The cells that the arm will ask for, and whether that is known or a guess."""
         from nstar.search import asked_cells, expected_cells
         from nstar.trials import Cell
 
         spec, label = self.spec, self.label
-        if isinstance(spec.samples_of(label, spec.dims_of(label)[0]), tuple):
+        if isinstance(spec.samples_of(label, spec.values_of(label)[0]), tuple):
             return asked_cells(spec, label, {}), True
         stored = {
-            Cell(label, d, n, effort): outcome
-            for (d, effort), recipe in recipes.items()
+            Cell(label, x, n, effort): outcome
+            for (x, effort), recipe in recipes.items()
             for n, outcome in self.cache.cached_outcomes(recipe, spec.seeds).items()
         }
         asked = asked_cells(spec, label, stored)

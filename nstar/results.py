@@ -1,12 +1,13 @@
-"""What a table of trials says: n* at each d, exponents, comparisons and warnings.
+"""What a table of trials says: n* at each x, exponents, comparisons and warnings.
 
+x is the value of the swept axis, which is d by default.
 Intervals are 95%. Every number is finite, so the JSON is strict: what is infinite or unknown is
 null. Nothing here depends on the time or on the order of the table's rows.
 """
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,6 +46,14 @@ def describe_metric(metric: str) -> str:
     return _METRICS.get(metric, metric)
 
 
+def plain(x: float) -> float:
+    """A whole x as an integer, so that it prints as 64 and not as 64.0."""
+    return int(x) if x < 2**53 and x == int(x) else x
+
+
+X = Annotated[int | float, AfterValidator(plain)]
+
+
 class Record(BaseModel):
     """Unknown fields are ignored, so that an old client can read a newer service's results."""
 
@@ -59,10 +68,16 @@ class Estimate(Record):
     high: float | None
 
 
-class Threshold(Record):
-    """n* at one d."""
+class AtX(Record):
+    x: X
+    """The value of the axis."""
+    d: int | None
+    """The size of the input. Null only on another axis, if it is unknown or arms differ in it."""
 
-    d: int
+
+class Threshold(AtX):
+    """n* at one x."""
+
     n: float
     """n*, or its bound when censored."""
     low: float | None
@@ -75,10 +90,9 @@ class Threshold(Record):
     """The median parameter norm, interpolated at n*."""
 
 
-class Curve(Record):
-    """Errors and norms against n at one d. Each list has an entry per n that has a result."""
+class Curve(AtX):
+    """Errors and norms against n at one x. Each list has an entry per n that has a result."""
 
-    d: int
     n: tuple[int, ...]
     seeds: tuple[int, ...]
     """Trials with a result, the diverged among them."""
@@ -100,9 +114,11 @@ class Curve(Record):
 
 
 class LocalSlope(Estimate):
-    """The slope of log n* against log d between two neighbouring d, neither censored."""
+    """The slope of log n* against log x between two neighbouring x, neither censored."""
 
-    dims: tuple[int, int]
+    x: tuple[X, X]
+    dims: tuple[int | None, int | None]
+    """The d at each."""
 
 
 class OtherTarget(Record):
@@ -113,8 +129,7 @@ class OtherTarget(Record):
     exponent: Estimate | None
 
 
-class CellName(Record):
-    d: int
+class CellName(AtX):
     n: int
 
 
@@ -131,21 +146,22 @@ class ArmWarning(Record):
 
 class ArmResults(Record):
     thresholds: tuple[Threshold, ...] = ()
-    """One for each d that has a result, ascending."""
+    """One for each x that has a result, ascending."""
     exponent: Estimate | None = None
-    """The slope of log n* against log d. It takes two values of d that are not censored."""
+    """The slope of log n* against log x. It takes two values of x that are not censored."""
     prefactor: float | None = None
-    """The fitted line is `prefactor * d**exponent`."""
+    """The fitted line is `prefactor * x**exponent`."""
     law: Law = "undecided"
-    """Which of a, a (log d)^b and a d^b the data single out."""
+    """Which of a, a (log x)^b and a x^b the data single out."""
     warnings: tuple[ArmWarning, ...] = ()
     priors: tuple[str, ...] = ()
     """Disclosures that must stand beside these results wherever they are shown."""
     theory_exponent: float | None = None
+    """What theory predicts, if the axis is d."""
     metric: str = UNNAMED_METRIC
     local_slopes: tuple[LocalSlope, ...] = ()
     norm_exponent: Estimate | None = None
-    """The slope of the log of the parameter norm at n* against log d."""
+    """The slope of the log of the parameter norm at n* against log x."""
     other_targets: tuple[OtherTarget, ...] = ()
     """For targets from half to twice `target_error`, ascending."""
     doubled_effort: tuple[Threshold, ...] = ()
@@ -154,10 +170,9 @@ class ArmResults(Record):
     """One for each threshold."""
 
 
-class Gain(Estimate):
-    """The first arm's n* over the second's, at one d."""
+class Gain(Estimate, AtX):
+    """The first arm's n* over the second's, at one x."""
 
-    d: int
     censored: Censoring | None = None
     """`above`: the gain is at least `value`. `below`: at most."""
 
@@ -174,6 +189,8 @@ class Comparison(Record):
 class Results(Record):
     target_error: float
     statistic: Statistic
+    axis: str = "d"
+    """What x stands for: `d`, a field such as `model.width`, or a column of a table."""
     metric: str = UNNAMED_METRIC
     """What the errors measure: `relative_mse`, `noisy_mse`, `error_rate`, or `mixed`."""
     metric_description: str = describe_metric(UNNAMED_METRIC)
@@ -202,7 +219,7 @@ class Results(Record):
         return frame.astype(dict.fromkeys(numbers, float))
 
     def thresholds_frame(self) -> "DataFrame":
-        """A row for each arm at each d."""
+        """A row for each arm at each x."""
         import pandas as pd
 
         rows = [
@@ -224,7 +241,7 @@ class Results(Record):
         return {"text/plain": str(self), "text/html": as_html(results_view(self))}
 
     def plot(self) -> "Figure":
-        """n* against d, on log axes."""
+        """n* against x, on log axes."""
         from nstar.report.figures import scaling
 
         return scaling(self)

@@ -1,8 +1,8 @@
 """The search for n*, as a pure function from a spec and finished cells to the cells to run.
 
-Each call replays the search from its start. At one d it advances in rounds, and reads only the
-cells of its own complete rounds and hints from smaller d. So its path does not depend on timing,
-on the number of workers or on what else is cached, and adding a larger d changes nothing below.
+Each call replays the search from its start. At one x it advances in rounds, and reads only the
+cells of its own complete rounds and hints from smaller x. So its path does not depend on timing,
+on the number of workers or on what else is cached, and adding a larger x changes nothing below.
 """
 
 import math
@@ -18,8 +18,11 @@ from nstar.ladder import Climb, Reading, ladder
 from nstar.spec.sweep import SampleRange, SweepSpec
 from nstar.trials import Cell
 
-Point = tuple[int, float]
-"""A d, and n* there as far as it is known."""
+STEEPEST = 4.0
+"""The largest exponent by which n* is extrapolated."""
+
+Point = tuple[float, float]
+"""An x, and n* there as far as it is known."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +53,14 @@ def expected_cells(spec: SweepSpec, arm: str, finished: Mapping[Cell, Outcome]) 
 
     It is the search itself, run on with made-up errors in place of those still to come.
     """
-    found: dict[int, float] = {}
+    found: dict[float, float] = {}
     asked = _replay(spec, arm, finished.get, found)
-    guesses = {d: _guess(spec, arm, d, found) for d in spec.dims_of(arm)}
+    guesses = {x: _guess(spec, arm, x, found) for x in spec.values_of(arm)}
 
     def outcome(cell: Cell) -> Outcome:
         if cell in finished:
             return finished[cell]
-        error = spec.target_error * (guesses[cell.d] / cell.n) ** 2
+        error = spec.target_error * (guesses[cell.x] / cell.n) ** 2
         return Outcome(np.array([error]), np.zeros(1))
 
     return list(dict.fromkeys(asked + _replay(spec, arm, outcome)))
@@ -67,32 +70,31 @@ def _replay(
     spec: SweepSpec,
     arm: str,
     outcome: Callable[[Cell], Outcome | None],
-    found: dict[int, float] | None = None,
+    found: dict[float, float] | None = None,
 ) -> list[Cell]:
-    """The cells asked for. ``found`` is filled with the latest estimate of n* at each d."""
-    dims = spec.dims_of(arm)
+    """The cells asked for. ``found`` is filled with the latest estimate of n* at each x."""
     cells: list[Cell] = []
     hints: list[Point] = []
-    failures: set[int] = set()
-    first_unsettled = math.inf  # the smallest d whose hint is still to come
-    for d in dims:
-        samples = spec.samples_of(arm, d)
+    failures: set[float] = set()
+    first_unsettled = math.inf  # the smallest x whose hint is still to come
+    for x in spec.values_of(arm):
+        samples = spec.samples_of(arm, x)
         if not isinstance(samples, SampleRange):
-            cells += [Cell(arm, d, n, effort) for effort in spec.efforts_of(arm) for n in samples]
+            cells += [Cell(arm, x, n, effort) for effort in spec.efforts_of(arm) for n in samples]
             continue
-        # Hints come from d/2 and below, so that values of d closer than that run side by side.
-        if first_unsettled <= d / 2:
+        # Hints come from x/2 and below, so that values of x closer than that run side by side.
+        if first_unsettled <= x / 2:
             break
-        usable = hints[: bisect_right(hints, (d / 2, math.inf))]
+        usable = hints[: bisect_right(hints, (x / 2, math.inf))]
         start = None
         if usable and usable[-1][0] in failures:
             start = usable[-1][1] / math.sqrt(2)  # the rungs that failed there
         elif usable:
-            start = _extrapolate(usable, d, _likely_slope(spec, arm, d))
+            start = _extrapolate(spec, arm, usable, x)
         for effort in spec.efforts_of(arm):
-            climb = _climb(spec, arm, d, samples, start)
+            climb = _climb(spec, arm, x, samples, start)
             while sizes := climb.next_round():
-                batch = [Cell(arm, d, n, effort) for n in sizes]
+                batch = [Cell(arm, x, n, effort) for n in sizes]
                 cells += batch
                 outcomes = [known for cell in batch if (known := outcome(cell)) is not None]
                 if len(outcomes) < len(batch):
@@ -100,50 +102,55 @@ def _replay(
                 climb.record({n: known.reading for n, known in zip(sizes, outcomes, strict=True)})
             start = climb.estimate()
             if effort == 1 and climb.hint is not None:
-                hints.append((d, climb.hint))
-                failures |= {d} if climb.hint_is_failure else set()
+                hints.append((x, climb.hint))
+                failures |= {x} if climb.hint_is_failure else set()
                 if found is not None:
-                    found[d] = start or climb.hint
+                    found[x] = start or climb.hint
             elif effort == 1 and sizes:
-                first_unsettled = min(first_unsettled, d)
+                first_unsettled = min(first_unsettled, x)
             if sizes or start is None:
                 break  # the effort check starts from the finished ordinary search
     return cells
 
 
-def _climb(spec: SweepSpec, arm: str, d: int, samples: SampleRange, start: float | None) -> Climb:
-    task = spec.task_of(arm).at(d)
+def _climb(spec: SweepSpec, arm: str, x: float, samples: SampleRange, start: float | None) -> Climb:
+    task, model, training = spec.resolved(arm, x)
     largest = min(samples.max, task.most_samples() or samples.max)
     return Climb(
         sizes=ladder(min(samples.min, largest), largest),
         start=start,
         target=spec.target_error,
         statistic=spec.statistic,
-        noise=task.noise if spec.arms[arm].training.gradient_trained else None,
-        whole_curve=spec.arms[arm].model.whole_curve,
+        noise=task.noise if training.gradient_trained else None,
+        whole_curve=model.whole_curve,
     )
 
 
-def _likely_slope(spec: SweepSpec, arm: str, d: int) -> float:
-    theory = spec.arms[arm].model.at(d).theory_exponent(spec.task_of(arm).at(d))
+def _likely_slope(spec: SweepSpec, arm: str, x: float) -> float:
+    if spec.axis:
+        return 0.0
+    task, model, _ = spec.resolved(arm, x)
+    theory = model.theory_exponent(task)
     return 1.0 if theory is None else theory
 
 
-def _extrapolate(points: list[Point], d: int, likely_slope: float) -> float:
-    """n* at d from the last points below it. Over a short span their own slope counts for less."""
-    (first_d, first_n), (last_d, last_n) = points[-3:][0], points[-1]
-    run, rise = math.log(last_d / first_d), math.log(last_n / first_n)
+def _extrapolate(spec: SweepSpec, arm: str, points: list[Point], x: float) -> float:
+    """n* at x from the last points below it. Over a short span their own slope counts for less."""
+    (first_x, first_n), (last_x, last_n) = points[-3:][0], points[-1]
+    run, rise = math.log(last_x / first_x), math.log(last_n / first_n)
     doubt = 0.1
-    slope = (rise * run + doubt * likely_slope) / (run**2 + doubt)
-    return last_n * (d / last_d) ** min(max(slope, 0.0), 4.0)
+    slope = (rise * run + doubt * _likely_slope(spec, arm, x)) / (run**2 + doubt)
+    least = -STEEPEST if spec.axis else 0.0  # more width or steps can lower n*; more inputs do not
+    return last_n * (x / last_x) ** min(max(slope, least), STEEPEST)
 
 
-def _guess(spec: SweepSpec, arm: str, d: int, found: Mapping[int, float]) -> float:
-    """n* at d for a plan: as found, else from smaller d, else as the model expects."""
-    if d in found:
-        return found[d]
-    slope = _likely_slope(spec, arm, d)
-    if below := [point for point in found.items() if point[0] < d]:
-        return _extrapolate(below, d, slope)
-    task, model = spec.task_of(arm).at(d), spec.arms[arm].model.at(d)
+def _guess(spec: SweepSpec, arm: str, x: float, found: Mapping[float, float]) -> float:
+    """n* at x for a plan: as found, else from smaller x, else as the model expects."""
+    if x in found:
+        return found[x]
+    if below := [point for point in found.items() if point[0] < x]:
+        return _extrapolate(spec, arm, below, x)
+    (task, model, _), d = spec.resolved(arm, x), spec.d_of(arm, x)
+    theory = model.theory_exponent(task)
+    slope = 1.0 if theory is None else theory
     return model.expected_samples(d, task, spec.target_error) or 50 * (d / 6) ** slope

@@ -34,6 +34,9 @@ class Fault(Reply):
     """Why some trials failed."""
 
     arm: str | None = None
+    axis: str = "d"
+    x: int | float | None = None
+    """The value of the axis, unless the fault was met at several."""
     d: int | None = None
     message: str
     traceback: str | None = None

@@ -14,20 +14,20 @@ NUMERICS = 1
 
 
 class Cell(NamedTuple):
-    """One arm at one d and n. ``effort`` is 2 in the effort check."""
+    """One arm at one value x of the axis and one n. ``effort`` is 2 in the effort check."""
 
     arm: str
-    d: int
+    x: float
     n: int
     effort: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """All that decides a trial but its n and seed, resolved at one d.
+    """All that decides a trial but its n and seed. ``d`` is the size of the input.
 
-    A trial is stored under ``(key, n, seed)``. No name, label or list order enters the key, so
-    resuming, extending and repeating a sweep are one mechanism.
+    A trial is stored under ``(key, n, seed)``. No name, label, axis or list order enters the
+    key, so resuming, extending and repeating a sweep are one mechanism.
     """
 
     task: Task

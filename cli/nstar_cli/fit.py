@@ -25,6 +25,9 @@ def fit(
         list[str] | None,
         typer.Option(help="A column with another name, as test_error=val_mse. Repeatable."),
     ] = None,
+    axis: Annotated[
+        str | None, typer.Option(help="A column of positive numbers to fit against, in place of d.")
+    ] = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
@@ -36,7 +39,7 @@ def fit(
 
     check_options(target_error, statistic.value)
     folder = out and writable_folder(out)
-    trials = read_trials(table, columns=column_mapping(column or ()))
+    trials = read_trials(table, columns=column_mapping(column or ()), axis=axis)
     results = analyse(trials, target_error=target_error, statistic=statistic.value)
     show(results, results_view(results), as_json=as_json)
     if folder is not None:

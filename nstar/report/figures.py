@@ -170,7 +170,7 @@ def _training(study: Study) -> Sheet | None:
     lines: dict[str, dict[int, Line]] = {label: {} for label in results.arms}
     for cell, traces in sorted(study.traces.items()):
         if cell.arm in lines and cell.effort == 1 and (losses := _median_losses(traces)):
-            lines[cell.arm][cell.d] = Line(d=cell.d, x=list(losses), y=list(losses.values()))
+            lines[cell.arm][cell.x] = Line(d=cell.x, x=list(losses), y=list(losses.values()))
     return panels(
         {label: list(own.values()) for label, own in lines.items()},
         _titles(results),

@@ -12,7 +12,6 @@ from nstar.spec.base import Task
 from nstar.spec.errors import abridged, validated
 from nstar.spec.fields import Scaled
 from nstar.spec.sweep import SampleRange, SweepSpec
-from nstar.trials import Recipe
 
 CELLS_PER_SEARCH = 12
 """What one search for n* counts as, against the limit on trials."""
@@ -35,8 +34,6 @@ def admit(spec: SweepSpec, settings: Settings) -> Admitted:
     notices: list[str] = []
     for task in {spec.task_of(label): None for label in spec.arms}:
         notices += task.notices(settings.data_folder)
-        if (held_out := task.most_test_samples()) and (spec.test_samples or 0) > held_out:
-            problems.append(Problem("test_samples", f"the task holds out only {held_out} rows"))
     for label in spec.arms:
         try:
             samples, notice = _fitted_samples(spec, label, settings)
@@ -62,7 +59,7 @@ def _count_problems(spec: SweepSpec, settings: Settings) -> Iterator[Problem]:
     for label, arm in spec.arms.items():
         samples = arm.samples or spec.samples
         cells = CELLS_PER_SEARCH if isinstance(samples, SampleRange) else len(samples)
-        trials += cells * len(spec.dims_of(label)) * len(spec.efforts_of(label)) * spec.seeds
+        trials += cells * len(spec.values_of(label)) * len(spec.efforts_of(label)) * spec.seeds
     if trials > settings.max_trials:
         yield Problem(
             "seeds",
@@ -95,11 +92,13 @@ def _fitted_samples(
     path, limit = spec.path_of(label, "samples"), settings.max_trial_memory
     caps: list[tuple[int, str]] = []
     least = 0
-    for d in spec.dims_of(label):
-        recipe = spec.recipe(label, d, effort=max(spec.efforts_of(label)))
-        sizes = spec.samples_of(label, d)
+    for x in spec.values_of(label):
+        recipe = spec.recipe(label, x, effort=max(spec.efforts_of(label)))
+        sizes = spec.samples_of(label, x)
         low, high = (sizes[0], sizes[-1]) if isinstance(sizes, tuple) else (sizes.min, sizes.max)
-        least = max(least, low)
+        least, where = max(least, low), f"{spec.axis_name}={x}"
+        if (held_out := recipe.task.most_test_samples()) and (spec.test_samples or 0) > held_out:
+            raise SpecError([Problem("test_samples", f"the task holds out only {held_out} rows")])
         rows = recipe.task.most_samples()
         if rows is not None and rows < high:
             if rows < low:
@@ -109,9 +108,10 @@ def _fitted_samples(
             high = max(n for n in sizes if n <= rows) if isinstance(sizes, tuple) else rows
         if recipe.memory_bytes(high) > limit:
             if isinstance(sizes, tuple) or recipe.memory_bytes(low) > limit:
-                raise _too_large(label, recipe, high if isinstance(sizes, tuple) else low, limit)
+                n = high if isinstance(sizes, tuple) else low
+                raise _too_large(label, f"{where}, n={n}", recipe.memory_bytes(n), limit)
             most = bisect_right(range(1, high), float(limit), key=recipe.memory_bytes)
-            caps.append((most, f"a larger n at d={d} needs over {_size(limit)} of memory"))
+            caps.append((most, f"a larger n at {where} needs over {_size(limit)} of memory"))
     if not caps:
         return samples, None
     cap, reason = min(caps)
@@ -131,9 +131,9 @@ def _capped(size: int | Scaled, cap: int) -> int | Scaled:
     return size.model_copy(update={"min": least, "max": float(min(size.max or cap, cap))})
 
 
-def _too_large(label: str, recipe: Recipe, n: int, limit: int) -> SpecError:
+def _too_large(label: str, where: str, needed: float, limit: int) -> SpecError:
     message = (
-        f"one trial at d={recipe.d}, n={n} needs about {_size(recipe.memory_bytes(n))} of memory; "
+        f"one trial at {where} needs about {_size(needed)} of memory; "
         f"the limit is {_size(limit)} (NSTAR_MAX_TRIAL_MEMORY). "
         "Use a smaller d, n, model or test_samples"
     )

@@ -5,6 +5,7 @@ see the number, which is what it is once :meth:`Section.at` has resolved it.
 """
 
 import math
+from collections import Counter
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -29,6 +30,12 @@ def _whole(value: Any) -> Any:
 def _yes_or_no(value: Any) -> Any:
     words = {"yes": True, "on": True, "no": False, "off": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def distinct(values: tuple[float, ...]) -> tuple[float, ...]:
+    if repeated := [value for value, count in Counter(values).items() if count > 1]:
+        raise ValueError(f"lists {repeated[0]} more than once")
+    return values
 
 
 Integer = Annotated[

@@ -1,7 +1,6 @@
 """A whole spec: the sweep and its arms."""
 
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -11,6 +10,7 @@ from pydantic import (
     AfterValidator,
     Discriminator,
     Field,
+    ModelWrapValidatorHandler,
     SerializeAsAny,
     Tag,
     ValidationError,
@@ -21,7 +21,9 @@ from pydantic import (
 
 from nstar.errors import InputError, Problem, SpecError
 from nstar.plugins.offer import Offer
-from nstar.spec.base import Device, Task, Training
+from nstar.results import plain
+from nstar.spec.axis import SECTIONS, Axis
+from nstar.spec.base import Device, Model, Task, Training
 from nstar.spec.catalog import AnyModel, AnyTask, AnyTraining
 from nstar.spec.errors import abridged, problems_in, validated
 from nstar.spec.fields import (
@@ -33,6 +35,7 @@ from nstar.spec.fields import (
     NonNegative,
     Positive,
     Section,
+    distinct,
     one_or_list,
 )
 from nstar.trials import Recipe
@@ -41,7 +44,7 @@ if TYPE_CHECKING:
     from nstar.settings import Settings
 
 MOST_CURVES = 1024
-"""Pairs of arm and d in one sweep. Each is resolved and checked at submission."""
+"""Pairs of arm and x in one sweep. Each is resolved and checked at submission."""
 
 
 def _legible(text: str) -> str:
@@ -52,16 +55,10 @@ def _legible(text: str) -> str:
     return text
 
 
-def _distinct(values: tuple[int, ...]) -> tuple[int, ...]:
-    if repeated := [value for value, count in Counter(values).items() if count > 1]:
-        raise ValueError(f"lists {repeated[0]} more than once")
-    return values
-
-
 Name = Annotated[str, Field(max_length=200), AfterValidator(_legible)]
 Label = Annotated[str, Field(max_length=100), AfterValidator(_legible)]
 Sizes = Annotated[
-    tuple[Count, ...], Field(min_length=1, max_length=10_000), AfterValidator(_distinct)
+    tuple[Count, ...], Field(min_length=1, max_length=10_000), AfterValidator(distinct)
 ]
 
 
@@ -122,7 +119,7 @@ class Arm(Section):
 
 
 class SweepSpec(Section):
-    """One sweep: which arms to train, on what task, at which d."""
+    """One sweep: which arms to train, on what task, along which axis."""
 
     name: Name
     """Any text. Sweeps of one name share an MLflow experiment."""
@@ -130,6 +127,8 @@ class SweepSpec(Section):
     """The input law and the target, selected by its `kind`."""
     dims: Sizes | None = None
     """The input dimensions to measure at. It can be left out if each arm lists some."""
+    axis: Axis | None = None
+    """A field to sweep in place of d. `dims` then holds one value."""
     samples: Samples = SampleRange()
     """`{min, max}` to search for n*, or a list of the exact n to run."""
     target_error: Positive = 0.1
@@ -191,12 +190,24 @@ class SweepSpec(Section):
         """The arm's values of d, ascending."""
         return tuple(sorted(self.arms[arm].dims or self.dims or ()))
 
+    @property
+    def axis_name(self) -> str:
+        return self.axis.field if self.axis else "d"
+
+    def values_of(self, arm: str) -> tuple[float, ...]:
+        """The arm's values of x, ascending."""
+        return tuple(sorted(map(plain, self.axis.values))) if self.axis else self.dims_of(arm)
+
+    def d_of(self, arm: str, x: float) -> int:
+        """The size of the arm's input at x."""
+        return self.dims_of(arm)[0] if self.axis else int(x)
+
     def task_of(self, arm: str) -> Task:
         return self.arms[arm].task or self.task
 
-    def samples_of(self, arm: str, d: int) -> SampleRange | tuple[int, ...]:
-        """The range to search at d, or the sizes to run, ascending."""
-        samples = self.arms[arm].samples or self.samples
+    def samples_of(self, arm: str, x: float) -> SampleRange | tuple[int, ...]:
+        """The range to search at x, or the sizes to run, ascending."""
+        samples, d = self.arms[arm].samples or self.samples, self.d_of(arm, x)
         return samples.at(d) if isinstance(samples, SampleRange) else tuple(sorted(samples))
 
     def resources_of(self, arm: str) -> Resources:
@@ -211,17 +222,29 @@ class SweepSpec(Section):
         """1, and 2 if the arm takes part in the effort check."""
         return (1, 2) if self.effort_check and self.arms[arm].training.gradient_trained else (1,)
 
-    def recipe(self, arm: str, d: int, *, effort: int = 1, device: Device = "cpu") -> Recipe:
-        """The arm resolved at d."""
-        task, model = self.task_of(arm).at(d), self.arms[arm].model.at(d)
-        training = self.arms[arm].training.at(d)
+    def _sections(self, arm: str, x: float) -> dict[str, Any]:
+        """The arm's task, model and training, with x in the swept field."""
+        own = self.arms[arm]
+        sections = dict(zip(SECTIONS, (self.task_of(arm), own.model, own.training), strict=True))
+        if axis := self.axis:
+            sections[axis.section] = axis.applied(sections[axis.section], x)
+        return sections
+
+    def resolved(self, arm: str, x: float) -> tuple[Task, Model, Training]:
+        """The arm's task, model and training at x, with a number in every numeric field."""
+        task, model, training = (s.at(self.d_of(arm, x)) for s in self._sections(arm, x).values())
+        return task, model, training
+
+    def recipe(self, arm: str, x: float, *, effort: int = 1, device: Device = "cpu") -> Recipe:
+        """All that decides the arm's trials at x. It does not say which field was swept."""
+        task, model, training = self.resolved(arm, x)
         if effort == 2:
             training = training.doubled() or training
         return Recipe(
             task=task,
             model=model,
             training=training,
-            d=d,
+            d=self.d_of(arm, x),
             root_seed=self.root_seed,
             test_samples=self.test_samples or task.default_test_samples(),
             device=device,
@@ -232,11 +255,28 @@ class SweepSpec(Section):
         """Where the arm gets a field from: itself, or the sweep."""
         return field if getattr(self.arms[arm], field) is None else f"arms.{arm}.{field}"
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _axis_gives_its_field(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A required field can be left out if it is the one swept."""
+        try:
+            return validate(data)
+        except ValidationError as error:
+            errors = [error]
+        try:
+            return validate(Axis.model_validate(data["axis"]).filled(data))
+        except ValidationError as error:
+            errors += [error] if error.title != Axis.__name__ else []
+        except (KeyError, TypeError):
+            pass
+        raise min(errors, key=lambda error: len(problems_in(error)))
+
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        if (curves := sum(len(self.dims_of(arm)) for arm in self.arms)) > MOST_CURVES:
-            message = f"the arms have {curves:,} values of d in all; the limit is {MOST_CURVES:,}"
-            raise SpecError([Problem("dims", message)])
+        if (curves := sum(len(self.values_of(arm)) for arm in self.arms)) > MOST_CURVES:
+            message = f"the arms have {curves:,} values of {self.axis_name} in all"
+            path = "axis.values" if self.axis else "dims"
+            raise SpecError([Problem(path, f"{message}; the limit is {MOST_CURVES:,}")])
         if problems := abridged(p for arm in self.arms for p in self._arm_problems(arm)):
             raise SpecError(problems)
         return self
@@ -249,15 +289,44 @@ class SweepSpec(Section):
         if self.resources_of(label).gpus == 0 and "cpu" not in arm.model.devices(arm.training):
             message = f"arm {label!r} runs on a GPU only, so this cannot be 0"
             yield Problem("gpus", message).under(self.path_of(label, "resources"))
-        for index, d in enumerate(dims):
-            blame = f"{self.path_of(label, 'dims')}[{index}]"
-            for problem in self._problems_at(label, d):
-                message = problem.message if arm.dims else f"for arm {label!r}, {problem.message}"
-                yield problem if problem.path else Problem(blame, message)
+        if self.axis is None:
+            for index, d in enumerate(dims):
+                yield from self._blamed(label, d, f"{self.path_of(label, 'dims')}[{index}]")
+        elif len(dims) > 1:
+            message = f"takes one value, since the axis is {self.axis.field}"
+            yield Problem(self.path_of(label, "dims"), f"{message}; for more, add arms with dims")
+        else:
+            yield from self._axis_problems(label, self.axis)
 
-    def _problems_at(self, label: str, d: int) -> Iterator[Problem]:
-        """An empty path blames d itself."""
-        arm, path = self.arms[label], f"arms.{label}"
+    def _axis_problems(self, label: str, axis: Axis) -> Iterator[Problem]:
+        try:
+            self._sections(label, axis.values[0])
+        except SpecError as error:
+            yield Problem("axis.field", f"in the {axis.section} of arm {label!r}, {error}")
+            return
+        shared = axis.section == "task" and self.arms[label].task is None
+        swept = axis.field if shared else f"arms.{label}.{axis.field}"
+        first_with: dict[str, float] = {}
+        for index, x in enumerate(axis.values):
+            value = f"axis.values[{index}]"
+            problems = list(self._blamed(label, x, f"{self.path_of(label, 'dims')}[0]"))
+            for problem in problems:
+                if problem.path == swept:
+                    yield Problem(value, f"{swept} {problem.message}")
+                else:
+                    yield Problem(problem.path, f"with {axis.field}={x}, {problem.message}")
+            if not problems and (twin := first_with.setdefault(self.recipe(label, x).key, x)) != x:
+                yield Problem(value, f"{x} gives arm {label!r} the same trials as {twin} does")
+
+    def _blamed(self, label: str, x: float, dims_path: str) -> Iterator[Problem]:
+        for problem in self._problems_at(label, x):
+            whose = "" if self.arms[label].dims else f"for arm {label!r}, "
+            yield problem if problem.path else Problem(dims_path, whose + problem.message)
+
+    def _problems_at(self, label: str, x: float) -> Iterator[Problem]:
+        """An empty path blames d."""
+        arm, path, d = self.arms[label], f"arms.{label}", self.d_of(label, x)
+        at_d = "" if self.axis else f"at d={d}, "
         found: list[Problem] = []
 
         def resolved(section: Any, where: str) -> Any:
@@ -265,11 +334,12 @@ class SweepSpec(Section):
                 return section.at(d) if isinstance(section, Section) else section
             except ValidationError as error:
                 for fault in problems_in(error):
-                    found.append(Problem(fault.path, f"at d={d}, {fault.message}").under(where))
+                    found.append(Problem(fault.path, at_d + fault.message).under(where))
 
-        task = resolved(self.task_of(label), self.path_of(label, "task"))
-        model = resolved(arm.model, f"{path}.model")
-        training = resolved(arm.training, f"{path}.training")
+        sections = self._sections(label, x)
+        task = resolved(sections["task"], self.path_of(label, "task"))
+        model = resolved(sections["model"], f"{path}.model")
+        training = resolved(sections["training"], f"{path}.training")
         samples = resolved(arm.samples or self.samples, self.path_of(label, "samples"))
         if isinstance(samples, SampleRange) and samples.min > samples.max:
             message = f"min ({samples.min}) is above max ({samples.max})"

@@ -23,7 +23,7 @@ from nstar.results import (
     WarningCode,
     describe_metric,
 )
-from nstar.statistics import cautions, trends
+from nstar.statistics import trends, warnings
 from nstar.statistics.cells import Cells, common_metric
 from nstar.statistics.comparisons import compare_arms
 from nstar.statistics.crossings import Crossings, find_crossings
@@ -47,16 +47,17 @@ def analyse(table: pd.DataFrame, *, target_error: float, statistic: Statistic) -
         return Results(target_error=target, statistic=statistic)
     cells = Cells.of(table, statistic)
     fields, comparisons, found = _estimate(cells, target) if len(cells.n) else ({}, [], [])
-    warnings = _gravest_first(chain(found, cautions.lost_trials(cells)))
+    by_arm = _gravest_first(chain(found, warnings.lost_trials(cells)))
     metric = common_metric([arm.metric for arm in cells.arms])
     return Results(
         target_error=target,
         statistic=statistic,
+        axis=cells.axis,
         metric=metric,
         metric_description=describe_metric(metric),
         arms={
             arm.label: ArmResults(
-                warnings=tuple(warnings[index]),
+                warnings=tuple(by_arm[index]),
                 priors=arm.priors,
                 theory_exponent=arm.theory_exponent,
                 metric=arm.metric,
@@ -114,27 +115,27 @@ def _estimate(
     for arm, series in cells.series_of_arms(2).items():
         fields[arm]["doubled_effort"] = thresholds[slices[series]]
 
-    failures = list(cautions.optimization_failures(cells, target))
+    failures = list(warnings.optimization_failures(cells, target))
     found = [
         *failures,
-        *cautions.effort_sensitive(cells, crossings, thresholds),
-        *cautions.censored(cells, crossings, (arm for arm, _ in failures)),
-        *cautions.diverged(cells),
-        *cautions.ridge_raised(cells),
-        *cautions.non_monotone(cells, target),
-        *cautions.poor_fits(cells, crossings, lines),
-        *cautions.few_dims(cells, crossings, lines),
-        *cautions.few_seeds(cells, crossings),
+        *warnings.effort_sensitive(cells, crossings, thresholds),
+        *warnings.censored(cells, crossings, (arm for arm, _ in failures)),
+        *warnings.diverged(cells),
+        *warnings.ridge_raised(cells),
+        *warnings.non_monotone(cells, target),
+        *warnings.poor_fits(cells, crossings, lines),
+        *warnings.few_dims(cells, crossings, lines),
+        *warnings.few_seeds(cells, crossings),
     ]
     return fields, compare_arms(cells, points, lines), found
 
 
 def _gravest_first(found: Iterable[tuple[int, ArmWarning]]) -> dict[int, list[ArmWarning]]:
     codes = get_args(WarningCode)
-    warnings = defaultdict(list)
+    by_arm = defaultdict(list)
     for arm, warning in sorted(found, key=lambda entry: codes.index(entry[1].code)):
-        warnings[arm].append(warning)
-    return warnings
+        by_arm[arm].append(warning)
+    return by_arm
 
 
 def _other_target(cells: Cells, target: float, crossings: Crossings) -> list[OtherTarget]:
@@ -150,10 +151,10 @@ def _other_target(cells: Cells, target: float, crossings: Crossings) -> list[Oth
 def _thresholds(cells: Cells, crossings: Crossings, norms: Array) -> list[Threshold]:
     low, high = crossings.interval(cells)
     censored = np.array([None, "above", "below"])[crossings.side]
-    columns = (cells.dims.tolist(), crossings.n.tolist(), *map(_numbers, (low, high, norms)))
+    columns = (cells.curve_places, crossings.n.tolist(), *map(_numbers, (low, high, norms)))
     return [
-        Threshold(d=d, n=n, low=low, high=high, param_norm=norm, censored=side)
-        for d, n, low, high, norm, side in zip(*columns, censored.tolist(), strict=True)
+        Threshold(**at, n=n, low=low, high=high, param_norm=norm, censored=side)
+        for at, n, low, high, norm, side in zip(*columns, censored.tolist(), strict=True)
     ]
 
 
@@ -172,15 +173,15 @@ def _curves(cells: Cells, rates: Lines) -> list[Curve]:
         (name, _numbers(values), cells.curves.max(np.isfinite(values)).tolist())
         for name, values in cells.extras.items()
     ]
-    rows = zip(cells.curves.slices, cells.dims.tolist(), rates.estimates(), strict=True)
+    rows = zip(cells.curves.slices, cells.curve_places, rates.estimates(), strict=True)
     return [
         Curve(
-            d=d,
+            **at,
             rate=rate,
             extras={name: tuple(values[own]) for name, values, has in extras if has[curve]},
             **{name: values[own] for name, values in columns.items()},
         )
-        for curve, (own, d, rate) in enumerate(rows)
+        for curve, (own, at, rate) in enumerate(rows)
     ]
 
 

@@ -1,18 +1,19 @@
 """A table's trials, sorted into cells and summarised."""
 
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from nstar.results import UNNAMED_METRIC, Statistic
+from nstar.results import UNNAMED_METRIC, Statistic, plain
 from nstar.statistics.columns import KNOWN, PRIOR_SEPARATOR
 from nstar.statistics.segments import Array, Segments
 
 
 @dataclass(frozen=True)
-class Samples:
+class TrialValues:
     """One measurement of every trial, ascending within each cell."""
 
     values: Array
@@ -47,23 +48,26 @@ class ArmContext:
 
 @dataclass(frozen=True, kw_only=True)
 class Cells:
-    """The cells that have a result, in order of arm, effort, d and n. Arrays are by cell.
+    """The cells that have a result, in order of arm, effort, x and n. Arrays are by cell.
 
-    A *curve* is the cells of one arm and effort at one d. A *series* is the curves of one arm and
+    A *curve* is the cells of one arm and effort at one x. A *series* is the curves of one arm and
     effort.
     """
 
     statistic: Statistic
+    axis: str
     from_sweep: bool
     arms: list[ArmContext]
     lost: Array
-    """Three rows: the arm, d and n of each lost trial."""
-    errors: Samples
+    """Four rows: the arm, x, d and n of each lost trial."""
+    errors: TrialValues
     norms: Array
     """The parameter norm of each trial in ``errors``."""
     arm: Array
     effort: Array
+    x: Array
     d: Array
+    """0 where it is unknown."""
     n: Array
     error: Array
     diverged: Array
@@ -80,15 +84,16 @@ class Cells:
     def of(cls, table: pd.DataFrame, statistic: Statistic) -> Self:
         arms, arm = _arms(table)
         effort = np.nan_to_num(_numbers(table, "effort"), nan=1).astype(np.int64)
-        d, n = (table[name].to_numpy(np.int64) for name in ("d", "n"))
+        x, n = _numbers(table, "x" if "x" in table else "d"), table["n"].to_numpy(np.int64)
+        d = np.nan_to_num(_numbers(table, "d"))
         seed = pd.factorize(table["seed"], sort=True)[0]
         error = np.where(_in_state(table, "diverged"), np.inf, _numbers(table, "test_error"))
         lost = np.isnan(error) | _in_state(table, "failed")
 
-        order = np.lexsort((seed, error, n, d, effort, arm))
+        order = np.lexsort((seed, error, n, x, effort, arm))
         order = order[~lost[order]]
-        cells = Segments.by(arm[order], effort[order], d[order], n[order])
-        errors = Samples(error[order], seed[order], cells)
+        cells = Segments.by(arm[order], effort[order], x[order], n[order])
+        errors = TrialValues(error[order], seed[order], cells)
         diverged = np.isinf(errors.values)
 
         own = "arm_order" in table
@@ -104,16 +109,18 @@ class Cells:
         medians = {name: values.to_numpy() for name, values in by_cell.median().items()}
 
         first = order[cells.starts]
-        curves = Segments.by(arm[first], effort[first], d[first])
+        curves = Segments.by(arm[first], effort[first], x[first])
         return cls(
             statistic=statistic,
+            axis=table["axis"].iloc[0] if "axis" in table else "d",
             from_sweep=own,
             arms=arms,
-            lost=np.stack([arm[lost], d[lost], n[lost]]),
+            lost=np.stack([arm[lost], x[lost], d[lost], n[lost]]),
             errors=errors,
             norms=columns["param_norm"],
             arm=arm[first],
             effort=effort[first],
+            x=x[first],
             d=d[first],
             n=n[first],
             error=errors.combined(statistic),
@@ -131,15 +138,24 @@ class Cells:
         return self.errors.cells.sizes
 
     @property
-    def dims(self) -> Array:
-        """The d of each curve."""
-        return self.d[self.curves.starts]
+    def curve_x(self) -> Array:
+        return self.x[self.curves.starts]
+
+    @cached_property
+    def curve_places(self) -> list[dict[str, Any]]:
+        return places(self.curve_x, self.d[self.curves.starts])
 
     def series_of_arms(self, effort: int) -> dict[int, int]:
         """The series of each arm that has one at this effort."""
         first = self.curves.starts[self.series.starts]
         chosen = np.flatnonzero(self.effort[first] == effort)
         return dict(zip(self.arm[first][chosen].tolist(), chosen.tolist(), strict=True))
+
+
+def places(x: Array, d: Array) -> list[dict[str, Any]]:
+    """The fields ``x`` and ``d`` of results."""
+    pairs = zip(x.tolist(), d.tolist(), strict=True)
+    return [{"x": plain(x), "d": int(d) or None} for x, d in pairs]
 
 
 def _numbers(table: pd.DataFrame, name: str) -> Array:
@@ -157,9 +173,9 @@ def _in_state(table: pd.DataFrame, state: str) -> Array:
 def _arms(table: pd.DataFrame) -> tuple[list[ArmContext], Array]:
     """The arms in the order of the results, and each row's index among them."""
     codes, labels = pd.factorize(table["arm"].astype(str), sort=True)
-    places = np.full(len(labels), np.inf)
-    np.fmin.at(places, codes, _numbers(table, "arm_order"))
-    order = np.argsort(places, kind="stable")
+    ranks = np.full(len(labels), np.inf)
+    np.fmin.at(ranks, codes, _numbers(table, "arm_order"))
+    order = np.argsort(ranks, kind="stable")
 
     def distinct(name: str) -> list[list[str]]:
         found: list[list[str]] = [[] for _ in labels]

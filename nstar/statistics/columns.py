@@ -2,13 +2,14 @@
 
 MEASURED = (
     *("arm", "d", "n", "seed", "state", "train_error", "test_error", "param_norm", "seconds"),
-    *("effort", "engine", "device"),
+    *("x", "effort", "engine", "device"),
 )
+"""A table without ``x`` and ``axis`` has d for its axis."""
 
-CONTEXT = ("arm_order", "metric", "noise", "gradient_trained", "theory_exponent", "priors")
-"""What a sweep adds from its spec. ``priors`` stands on the first row of each arm at each d."""
+CONTEXT = ("arm_order", "axis", "metric", "noise", "gradient_trained", "theory_exponent", "priors")
+"""What a sweep adds from its spec. ``priors`` stands on the first row of each arm at each x."""
 
-TEXT = ("arm", "state", "engine", "device", "metric", "priors")
+TEXT = ("arm", "state", "engine", "device", "axis", "metric", "priors")
 """Every other column holds numbers."""
 
 KNOWN = frozenset(MEASURED + CONTEXT)

@@ -42,10 +42,10 @@ class Crossings:
     """The resampled minus the observed log n*, by curve and resample; 0 where censored."""
 
     def points(self, cells: Cells) -> Points:
-        """log n* against log d."""
+        """log n* against log x."""
         shrink = variance_correction(self.seeds, cells.statistic)
         return Points(
-            x=np.log(cells.dims),
+            x=np.log(cells.curve_x),
             y=np.log(self.n),
             measured=self.side == 0,
             side=self.side,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import erfcx, stdtrit
+from scipy.special import erfcx, fdtri, stdtrit
 
 from nstar.results import Estimate
 from nstar.statistics.segments import Array, Segments
@@ -13,6 +13,8 @@ LEAST_FREEDOM = 3
 """Residuals with fewer degrees of freedom are topped up to this with the seeds' variance."""
 LEAST_SCATTER = 0.01
 """Bounds are weighed as if points scattered at least this much, which keeps the fit smooth."""
+POOR_SCATTER = 0.1
+"""Scatter about the line beyond the seeds', as a share of n*, from which the fit is poor."""
 
 
 def student(freedom: Array) -> Array:
@@ -71,6 +73,17 @@ class Lines:
     """Half the t interval from the residuals."""
     margin: Array
     """Half the interval: the wider of the seeds' and the residuals'. NaN if there is neither."""
+
+    @property
+    def poor(self) -> Array:
+        """Whether the points miss the line by more than the seeds explain, by an F test at 1%."""
+        freedom = np.maximum(self.freedom, 1)
+        variance = self.squares / freedom
+        chance = fdtri(freedom, np.maximum(self.measured * (self.seeds - 1), 3), 0.99)
+        beyond = variance - self.seed_variance > POOR_SCATTER**2
+        return (
+            self.fitted & (self.freedom > 0.5) & (variance > chance * self.seed_variance) & beyond
+        )
 
     def estimates(self) -> list[Estimate | None]:
         rows = zip(self.fitted.tolist(), self.slope.tolist(), self.margin.tolist(), strict=True)

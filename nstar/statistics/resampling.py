@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from nstar.results import Statistic
-from nstar.statistics.cells import Cells, Samples
+from nstar.statistics.cells import Cells, TrialValues
 from nstar.statistics.rules import log_of
 from nstar.statistics.segments import Array
 
@@ -31,7 +31,7 @@ def seed_weights(cells: Cells) -> Array:
     return weights + np.float32(1e-9)
 
 
-def resampled_logs(samples: Samples, weights: Array, statistic: Statistic) -> Array:
+def resampled_logs(samples: TrialValues, weights: Array, statistic: Statistic) -> Array:
     """The log of each cell's statistic, by cell and resample."""
     cells, resamples = samples.cells, weights.shape[1]
     logs = log_of(samples.values).astype(np.float32)
@@ -84,9 +84,10 @@ def variance_correction(seeds: Array, statistic: Statistic) -> Array:
 def uniform_shares(cells: Cells, resamples: int) -> Array:
     """Numbers spread evenly on [0, 1), by curve and resample, and unrelated between curves.
 
-    They are multiples of an irrational that depends on the arm's label and d alone, so that one
+    They are multiples of an irrational that depends on the arm's label and x alone, so that one
     arm's intervals do not move when another is added.
     """
     labels = np.array([zlib.crc32(arm.label.encode(errors="replace")) for arm in cells.arms])
-    step = (1e4 * np.sqrt(labels[cells.arm[cells.curves.starts]] + 0.5) * np.log1p(cells.dims)) % 1
+    roots = np.sqrt(labels[cells.arm[cells.curves.starts]] + 0.5)
+    step = (1e4 * roots * np.log1p(cells.curve_x)) % 1
     return (step[:, None] * np.arange(1, resamples + 1) % 1).astype(np.float32)

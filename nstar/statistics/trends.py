@@ -3,9 +3,9 @@
 import numpy as np
 
 from nstar.results import LocalSlope
-from nstar.statistics.cells import Cells, Samples
+from nstar.statistics.cells import Cells, TrialValues
 from nstar.statistics.crossings import Crossings
-from nstar.statistics.lines import Lines, Points, fit_lines, seed_margin, variance_of
+from nstar.statistics.lines import Lines, Points, around, fit_lines, seed_margin, variance_of
 from nstar.statistics.resampling import resampled_logs
 from nstar.statistics.rules import log_of
 from nstar.statistics.segments import Array, Segments
@@ -38,24 +38,25 @@ def error_rates(cells: Cells, crossings: Crossings, draws: Array) -> Lines:
 
 
 def local_slopes(cells: Cells, points: Points) -> list[list[LocalSlope]]:
-    """By series, from log n* against log d."""
-    owner, dims = cells.series.owner, cells.dims
+    """By series, from log n* against log x."""
+    owner, x = cells.series.owner, cells.curve_x
     left = np.flatnonzero((owner[1:] == owner[:-1]) & points.measured[1:] & points.measured[:-1])
     right = left + 1
-    run = np.log(dims[right] / dims[left])
+    run = np.log(x[right] / x[left])
     variance = variance_of(points.deviations[right] - points.deviations[left])
     margins = seed_margin(variance, np.minimum(points.seeds[left], points.seeds[right])) / run
     values = (points.y[right] - points.y[left]) / run
     slopes: list[list[LocalSlope]] = [[] for _ in range(len(cells.series))]
-    columns = (owner[left], dims[left], dims[right], values, margins)
-    for series, start, end, value, margin in zip(*(c.tolist() for c in columns), strict=True):
-        slope = LocalSlope(dims=(start, end), value=value, low=value - margin, high=value + margin)
-        slopes[series].append(slope)
+    columns = (owner[left], left, values, margins)
+    for series, curve, value, margin in zip(*(c.tolist() for c in columns), strict=True):
+        start, end = cells.curve_places[curve : curve + 2]
+        ends = {"x": (start["x"], end["x"]), "dims": (start["d"], end["d"])}
+        slopes[series].append(LocalSlope(**ends, **dict(around(value, margin))))
     return slopes
 
 
 def norms_at_crossings(cells: Cells, crossings: Crossings, weights: Array) -> tuple[Array, Lines]:
-    """The median norm at n* on each curve (NaN if unknown), and its log against log d."""
+    """The median norm at n* on each curve (NaN if unknown), and its log against log x."""
     before, after, share = crossings.before, crossings.after, crossings.share
     norm = cells.medians["param_norm"]
     usable = np.isfinite(norm) & (norm > 0)
@@ -71,7 +72,7 @@ def norms_at_crossings(cells: Cells, crossings: Crossings, weights: Array) -> tu
         drawn = resampled_logs(_norms_of(cells, ends), weights, "median")
         deviations[known] += part[:, None] * np.clip(drawn - log_norm[ends, None], -10, 10)
     points = Points(
-        x=np.log(cells.dims),
+        x=np.log(cells.curve_x),
         y=at_crossing,
         measured=known,
         side=np.zeros(len(known), dtype=int),
@@ -81,8 +82,8 @@ def norms_at_crossings(cells: Cells, crossings: Crossings, weights: Array) -> tu
     return np.where(known, np.exp(at_crossing), np.nan), fit_lines(points, cells.series)
 
 
-def _norms_of(cells: Cells, chosen: Array) -> Samples:
+def _norms_of(cells: Cells, chosen: Array) -> TrialValues:
     owner = cells.errors.cells.owner
     trials = np.flatnonzero(np.isin(owner, chosen) & ~np.isnan(cells.norms))
     trials = trials[np.lexsort((cells.norms[trials], owner[trials]))]
-    return Samples(cells.norms[trials], cells.errors.seeds[trials], Segments.by(owner[trials]))
+    return TrialValues(cells.norms[trials], cells.errors.seeds[trials], Segments.by(owner[trials]))

@@ -14,17 +14,19 @@ def fit(
     target_error: float,
     statistic: Statistic = "median",
     columns: Mapping[str, str] | None = None,
+    axis: str | None = None,
 ) -> Results:
     """Estimate n* at each d, and each arm's exponent, from a table with a row for each trial.
 
     ``source`` is a DataFrame, or the path or the bytes of a CSV, TSV, xlsx or Parquet file, with
     the columns ``arm``, ``d``, ``n``, ``seed`` and ``test_error``. Exports of MLflow and Ray Tune
     are read as they are. ``columns`` names any column that is called something else, as in
-    ``{"test_error": "val_mse"}``.
+    ``{"test_error": "val_mse"}``. ``axis`` names a column of positive numbers to fit against in
+    place of ``d``; a sweep's own table needs none.
 
     Raises :class:`nstar.errors.InputError`, naming the row or the cause, for a table that is wrong
     or ambiguous.
     """
     check_options(target_error, statistic)
-    trials = read_trials(source, columns=columns)
+    trials = read_trials(source, columns=columns, axis=axis)
     return analyse(trials, target_error=target_error, statistic=statistic)

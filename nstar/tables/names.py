@@ -19,8 +19,8 @@ SYNONYMS = {
     "train_error": ("train_err", "training_error", "train_mse"),
     "state": ("status",),
 }
-FIELDS = (*MEASURED, *CONTEXT)
-NEEDED = ("d", "n", "test_error")
+FIELDS = tuple(field for field in (*MEASURED, *CONTEXT) if field not in ("x", "axis"))
+HOW_TO_CHOOSE_AXIS = "For another axis than d, use --axis NAME, or in Python axis='NAME'"
 OWN_ONLY = ("engine", "device", "metric", "noise", "priors")
 """Common words, which mean what nstar means by them only in a sweep's own table."""
 
@@ -34,7 +34,8 @@ _PREFIX = re.compile(r"(params?|metrics|tags|config|summary|user_attrs)[./_:]", 
 class Names:
     """The user's own choice of columns, and the usual names for the rest."""
 
-    def __init__(self, chosen: Mapping[str, str] | None) -> None:
+    def __init__(self, chosen: Mapping[str, str] | None, axis: str | None = None) -> None:
+        self._axis = axis
         self._chosen: dict[str, str] = {}
         for field, name in (chosen or {}).items():
             if field not in FIELDS and name in FIELDS:  # the direction of DataFrame.rename
@@ -45,18 +46,21 @@ class Names:
                     f"choose among {listed(MEASURED[:8])}"
                 )
             self._chosen[field] = name
-        self._keys = {
-            name_key(p) for name in self._chosen.values() for p in (name, *name.split("+"))
-        }
+        named = [*self._chosen.values(), *filter(None, [axis])]
+        self._keys = {name_key(part) for name in named for part in (name, *name.split("+"))}
 
     def recognises(self, cell: str) -> bool:
         if len(cell) > 200:
             return False
         return _meaning(cell) is not None or any(key in self._keys for key in _keys(cell))
 
-    def locate(self, table: Table) -> dict[str, list[int]]:
-        """Each field's column. Only ``arm`` may have several, which the user joins with ``+``."""
-        found = {field: _named(table, field, name) for field, name in self._chosen.items()}
+    def locate(self, table: Table) -> tuple[str, dict[str, list[int]]]:
+        """The axis's name, and each field's column. There is one for ``x`` unless the axis is d.
+
+        Only ``arm`` may have several columns, which the user joins with ``+``.
+        """
+        axis, found = _axis_of(table, self._axis)
+        found |= {field: _named(table, field, name) for field, name in self._chosen.items()}
         taken = {column for columns in found.values() for column in columns}
         ranked: dict[str, dict[tuple[int, int], list[int]]] = {}
         for column, name in enumerate(table.names):
@@ -65,12 +69,31 @@ class Names:
         for field, ranks in ranked.items():
             if field not in OWN_ONLY or "gradient_trained" in ranked:
                 found[field] = [_only(table, field, ranks[min(ranks)])]
-        if missing := [field for field in NEEDED if field not in found]:
+        needed = ("x" if "x" in found else "d", "n", "test_error")
+        if missing := [field for field in needed if field not in found]:
+            besides = "" if axis == "d" else f" besides the axis, {quoted(axis)}"
             raise InputError(
-                f"the table has no column for {listed(missing)}; its columns are "
+                f"the table has no column for {listed(missing)}{besides}; its columns are "
                 f"{listed(map(quoted, table.names), 30)}. {how_to_map(missing[0])}"
+                + (f". {HOW_TO_CHOOSE_AXIS}" if "d" in missing else "")
             )
-        return found
+        return axis, found
+
+
+def _axis_of(table: Table, chosen: str | None) -> tuple[str, dict[str, list[int]]]:
+    """A table that nstar wrote names its axis under ``axis``, and has the values under ``x``."""
+    if chosen is not None and name_key(chosen) == "d":
+        return "d", {}
+    column = {name_key(name): index for index, name in enumerate(table.names)}
+    labels = table.text(column["axis"])[1] if {"x", "axis"} <= column.keys() else []
+    written = sorted({label or "d" for label in labels}) or ["d"]
+    if chosen is not None and chosen not in written and not (labels and chosen == "x"):
+        return chosen, {"x": _named(table, "the axis", chosen)}
+    if len(written) > 1:
+        raise InputError(
+            f"the table mixes the axes {listed(map(quoted, written))}; fit the rows of each apart"
+        )
+    return written[0], {} if written == ["d"] else {"x": [column["x"]]}
 
 
 def how_to_map(field: str, name: str = "NAME") -> str:

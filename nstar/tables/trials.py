@@ -9,9 +9,9 @@ import pandas as pd
 
 from nstar.errors import InputError
 from nstar.settings import load_settings
-from nstar.statistics.columns import TEXT
+from nstar.statistics.columns import CONTEXT, KNOWN, MEASURED, TEXT
 from nstar.tables.labels import label_key
-from nstar.tables.names import FIELDS, Names, how_to_map
+from nstar.tables.names import HOW_TO_CHOOSE_AXIS, Names, how_to_map
 from nstar.tables.numbers import Numbers, read_numbers
 from nstar.tables.reading import TableSource, read_table
 from nstar.tables.table import Flags, Table, listed, name_key, quoted, strings
@@ -28,28 +28,38 @@ ENDED = re.compile(r"done|finished|completed?|succe(ss|eded)|ok", re.IGNORECASE)
 
 
 def read_trials(
-    source: TableSource, *, columns: Mapping[str, str] | None = None, max_bytes: int | None = None
+    source: TableSource,
+    *,
+    columns: Mapping[str, str] | None = None,
+    axis: str | None = None,
+    max_bytes: int | None = None,
 ) -> pd.DataFrame:
     """The trials in ``source``, checked, under nstar's own column names."""
-    names = Names(columns)
+    names = Names(columns, axis)
     max_bytes = max_bytes or load_settings().max_table_bytes
     table = read_table(source, recognises=names.recognises, max_bytes=max_bytes)
-    found = names.locate(table)
+    axis, found = names.locate(table)
     place = {field: where[0] for field, where in found.items()}
     trials = pd.DataFrame(_values(table, place | _extras(table, place)))
+    trials["x"] = trials["x" if "x" in place else "d"]
     # A parent run, or one that died before it logged anything, is not a trial.
-    placed = trials[["d", "n"]].notna().all(axis=1)
+    placed = trials[["x", "n"]].notna().all(axis=1)
     if "seed" in place:
         placed &= _text(table, place["seed"]).notna()
     is_trial = (trials["test_error"].notna() | placed).to_numpy()
     table, trials = table.where(is_trial), trials[is_trial].reset_index(drop=True)
 
     _check_numbers(table, trials, place)
-    trials = trials.astype({field: "int64" for field in ("d", "n", "effort") if field in trials})
+    whole = [f for f in ("x", "d", "n", "effort") if f in trials and _whole(trials[f]).all()]
+    trials = trials.astype(dict.fromkeys(whole, "int64")).assign(axis=axis)
     trials["arm"] = _arms(table, found.get("arm", []))
     trials["seed"] = _seeds(table, place["seed"], trials["seed"]) if "seed" in place else 0
     ended = _in_state(trials, ENDED)
     trials["state"] = _states(trials)
+    if "x" in place and "d" in place:
+        first = trials.groupby(["arm", "x"])["d"].transform("first")
+        reason = f"but the arm has another at the same {axis}. {how_to_map('arm', 'NAME+NAME')}"
+        table.refuse((trials["d"] != first).to_numpy(), place["d"], reason)
     trials = _without_repeats(table, trials, found)
     if "arm_order" not in trials:  # a sweep's own table gives that sweep's results, however few
         _check_enough(trials)
@@ -58,7 +68,7 @@ def read_trials(
         blown = ended[trials.index] & trials["test_error"].isna()
         trials.loc[blown, ["state", "test_error"]] = ["diverged", np.inf]
     trials = trials.reset_index(drop=True)
-    return trials[[*(f for f in FIELDS if f in trials), *(c for c in trials if c not in FIELDS)]]
+    return trials.filter([*MEASURED, *(name for name in trials if name not in KNOWN), *CONTEXT])
 
 
 def _extras(table: Table, place: Mapping[str, int]) -> dict[str, int]:
@@ -98,7 +108,10 @@ def _text(table: Table, column: int) -> pd.Series:
 
 
 def _check_numbers(table: Table, trials: pd.DataFrame, place: Mapping[str, int]) -> None:
-    for field in ("d", "n"):
+    if "x" in place:
+        positive = trials["x"].between(0, np.inf, inclusive="neither").to_numpy()
+        table.refuse(~positive, place["x"], "but an axis must be positive and finite")
+    for field in filter(place.__contains__, ("d", "n")):
         values = trials[field].to_numpy()
         table.refuse(
             ~_whole(values) | (values < 1), place[field], "but must be a whole number from 1"
@@ -135,7 +148,7 @@ def _join_spellings(trials: pd.DataFrame) -> None:
     for usual, *others in spellings.values():
         if others:
             rows = trials["arm"].isin([usual, *others])
-            if not trials[rows].filter(["d", "n", "seed", "effort"]).duplicated().any():
+            if not trials[rows].filter(["x", "n", "seed", "effort"]).duplicated().any():
                 trials.loc[rows, "arm"] = usual
 
 
@@ -174,7 +187,7 @@ def _without_repeats(
     table: Table, trials: pd.DataFrame, found: Mapping[str, list[int]]
 ) -> pd.DataFrame:
     """A lost trial gives way to its rerun. Two results for one trial are refused."""
-    key = [field for field in ("arm", "d", "n", "seed", "effort") if field in trials]
+    key = [field for field in ("arm", "x", "n", "seed", "effort") if field in trials]
     shared = trials[trials.duplicated(key, keep=False)].sort_values("state", kind="stable")
     repeats = shared[shared.duplicated(key)]
     clashes = repeats[repeats["state"] != "failed"]
@@ -183,7 +196,8 @@ def _without_repeats(
     trial = clashes.loc[clashes.index.min()]
     twins = shared.index[(shared[key] == trial[key]).all(axis=1) & (shared["state"] != "failed")]
     first, second = sorted(twins)[:2]
-    what = ", ".join(f"{f}={trial[f]}" for f in ("arm", "d", "n", "seed") if f in found)
+    named = [field for field in ("arm", "x", "n", "seed") if field in found or field == "x"]
+    what = ", ".join(f"{trial['axis'] if f == 'x' else f}={trial[f]}" for f in named)
     total = f" (repeats in all: {len(clashes):,})" if len(clashes) > 1 else ""
     raise InputError(
         f"rows {table.rows[first]} and {table.rows[second]} are a repeated trial: "
@@ -207,7 +221,8 @@ def _remedy(table: Table, found: Mapping[str, list[int]], first: int, second: in
             )
     if differing:
         arm = "+".join([*(table.names[column] for column in found["arm"]), "NAME"])
-        return f"{differ}Keep one, or make that column part of the arm. {how_to_map('arm', arm)}"
+        remedy = f"{differ}Keep one, or make that column part of the arm. {how_to_map('arm', arm)}"
+        return remedy if "x" in found else f"{remedy}. {HOW_TO_CHOOSE_AXIS}"
     return "Keep one of them, or give each its own seed"
 
 
@@ -216,7 +231,6 @@ def _check_enough(trials: pd.DataFrame) -> None:
         raise InputError("the table has a header and no trials")
     if trials["test_error"].isna().all():
         raise InputError("no trial has a test_error: every one is empty, or its run failed")
-    if trials["d"].nunique() == 1:
-        raise InputError(
-            f"the table has only one d ({trials['d'].iloc[0]}); an exponent needs at least two"
-        )
+    if trials["x"].nunique() == 1:
+        axis, x = trials[["axis", "x"]].iloc[0]
+        raise InputError(f"the table has only one {axis} ({x}); an exponent needs at least two")

@@ -26,8 +26,8 @@ def flat(test_error, train_error=0.0):
 
 
 def power_law(cell):
-    rng = np.random.default_rng([cell.d, cell.n, cell.effort])
-    return Outcome(0.1 * (20 * cell.d / cell.n) ** 2 * rng.lognormal(0, 0.2, 12), np.zeros(12))
+    rng = np.random.default_rng([cell.x, cell.n, cell.effort])
+    return Outcome(0.1 * (20 * cell.x / cell.n) ** 2 * rng.lognormal(0, 0.2, 12), np.zeros(12))
 
 
 def rounds_of(spec, train):
@@ -44,7 +44,7 @@ def run(spec, train):
 
 
 def sizes_at(cells, d, effort=1):
-    return sorted(cell.n for cell in cells if (cell.d, cell.effort) == (d, effort))
+    return sorted(cell.n for cell in cells if (cell.x, cell.effort) == (d, effort))
 
 
 def test_the_ladder_is_anchored_at_one_and_holds_both_ends():
@@ -72,14 +72,14 @@ def test_several_cells_and_dims_are_in_flight():
     rounds = rounds_of(spec_of(dims=[8, 12, 16, 24, 32, 48, 64]), power_law)
     assert len(rounds) <= 10
     assert np.median([len(cells) for cells in rounds]) >= 4
-    assert max(len({cell.d for cell in cells}) for cells in rounds) >= 3
+    assert max(len({cell.x for cell in cells}) for cells in rounds) >= 3
 
 
 def erratic(salt):
     """Curves that follow no law, with diverged, lost and underfitted cells."""
 
     def train(cell):
-        rng = np.random.default_rng([salt, cell.d, cell.n, cell.effort])
+        rng = np.random.default_rng([salt, cell.x, cell.n, cell.effort])
         level = rng.choice([0, 1e-300, 0.01, 0.09, 0.11, 1, np.inf, np.nan])
         errors = level * rng.lognormal(0, 0.3, 5)
         return Outcome(errors, errors * rng.integers(1, 3))
@@ -101,7 +101,7 @@ def test_the_path_does_not_depend_on_the_order_in_which_cells_finish(salt, arm, 
         cell = rng.choice(waiting)
         finished[cell] = train(cell)
     assert set(finished) == run(spec, train)
-    assert {cell.d for cell in finished} == {8, 12, 32}
+    assert {cell.x for cell in finished} == {8, 12, 32}
     assert all(8 <= cell.n <= 20000 for cell in finished)
 
 
@@ -116,7 +116,7 @@ def test_cells_cached_by_other_sweeps_do_not_change_the_path():
 def test_adding_a_larger_d_runs_only_that_d(arm):
     before = run(spec_of(arm, dims=[8, 16]), power_law)
     after = run(spec_of(arm, dims=[32, 16, 8]), power_law)
-    assert {cell for cell in after if cell.d < 32} == before
+    assert {cell for cell in after if cell.x < 32} == before
 
 
 def test_a_list_of_sizes_is_asked_for_at_once_and_planned_exactly():
@@ -175,7 +175,7 @@ def test_a_high_training_error_with_a_much_higher_test_error_does_not_stop_it():
 
 
 def test_a_d_that_loses_every_trial_ends_at_once_and_the_rest_go_on():
-    cells = run(spec_of(), lambda cell: flat(math.nan) if cell.d == 16 else power_law(cell))
+    cells = run(spec_of(), lambda cell: flat(math.nan) if cell.x == 16 else power_law(cell))
     assert len(sizes_at(cells, 16)) == 3
     assert {1024, 1448} <= set(sizes_at(cells, 64))
 
@@ -199,7 +199,7 @@ def test_a_whole_curve_takes_every_rung_and_overshoots_little():
     rounds = rounds_of(spec_of(KERNEL), power_law)
     cells = [cell for cells in rounds for cell in cells]
     assert sizes_at(cells, 64) == list(ladder(8, 1448))
-    assert sum(any(cell.d == 64 for cell in cells) for cells in rounds) == 1
+    assert sum(any(cell.x == 64 for cell in cells) for cells in rounds) == 1
 
 
 def test_the_expected_cells_hold_those_asked_for_and_end_as_them():

@@ -25,6 +25,7 @@ def rows():
     parts = [law_table(arm=arm, dims=[8, 16], sizes=[100, 400], noise=0.2) for arm in "az"]
     parts[1]["norm_layer_1"] = 3.0
     table = pd.concat(parts, ignore_index=True).assign(state="done", param_norm=None)
+    table = table.rename(columns={"d": "x"})
     table.loc[0, ["state", "test_error"]] = "failed", math.nan
     table.loc[1, ["state", "test_error"]] = "diverged", math.inf
     return table

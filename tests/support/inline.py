@@ -18,8 +18,8 @@ def run_inline(spec, *, device="cpu"):
     for arm in spec.arms:
         finished = {}
         while cells := [cell for cell in asked_cells(spec, arm, finished) if cell not in finished]:
-            for (d, effort), group in groupby(cells, lambda cell: (cell.d, cell.effort)):
-                recipe = prepare(spec.recipe(arm, d, effort=effort, device=device))
+            for (x, effort), group in groupby(cells, lambda cell: (cell.x, cell.effort)):
+                recipe = prepare(spec.recipe(arm, x, effort=effort, device=device))
                 batch = list(group)
                 trials = tuple((cell.n, seed) for cell in batch for seed in range(spec.seeds))
                 records = run_job(Job(recipe=recipe, trials=trials))

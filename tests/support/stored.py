@@ -5,7 +5,7 @@ import secrets
 from nstar import SweepSpec
 from nstar.status import TrialCounts
 from nstar.trials import Job, Trace, TrialRecord
-from nstar_services.store.findings import analysed
+from nstar_services.store.results import analysed
 from nstar_services.store.updates import Member, Place, Update
 from tests.support.sweeps import tiny_spec
 

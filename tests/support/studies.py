@@ -35,6 +35,7 @@ def made_up_study(exponents, *, name="made up", change=None, status=None, **shap
     spec = {"name": name, "task": {"kind": "separation"}, "dims": dims, "arms": arms}
     spec = SweepSpec.parse(json.dumps(spec))
     rows = trials.assign(
+        x=trials["d"],
         state="done",
         train_error=trials["test_error"] / 100,
         param_norm=np.sqrt(trials["d"]) + np.log(trials["n"]),

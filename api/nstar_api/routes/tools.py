@@ -40,13 +40,18 @@ def fit(
     column: Annotated[
         list[str], Query(description="A column with another name, as `test_error=val_mse`.")
     ] = [],  # noqa: B006
+    axis: Annotated[
+        str | None, Query(description="A column of positive numbers to fit against, in place of d.")
+    ] = None,
 ) -> Results:
     """Results for a table of trials run elsewhere."""
     from nstar.statistics.analysis import analyse
     from nstar.tables.mapping import column_mapping
     from nstar.tables.trials import read_trials
 
-    trials = read_trials(table, columns=column_mapping(column), max_bytes=settings.max_table_bytes)
+    trials = read_trials(
+        table, columns=column_mapping(column), axis=axis, max_bytes=settings.max_table_bytes
+    )
     return analyse(trials, target_error=target_error, statistic=statistic)
 
 

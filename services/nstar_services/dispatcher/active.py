@@ -13,7 +13,7 @@ from nstar.errors import UnavailableError
 from nstar.status import ENDED, Fault
 from nstar.trials import Job
 from nstar_services.dispatcher.assignments import Assignment, Failure
-from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.finisher import Finisher
 from nstar_services.dispatcher.retries import Attempts, Cause, Trial
 from nstar_services.dispatcher.sweep import ActiveSweep
@@ -37,10 +37,10 @@ class ActiveSweeps:
         self.max_attempts = max_attempts
         self._queue, self._finisher = queue, finisher
         self._attempts = {key: Attempts(strikes=found) for key, found in queue.strikes().items()}
-        self._watchers: defaultdict[str, dict[Curve, ActiveSweep]] = defaultdict(dict)
+        self._watchers: defaultdict[str, dict[ActiveCurve, ActiveSweep]] = defaultdict(dict)
         self._touched: set[ActiveSweep] = set()
 
-    def attempts(self, curve: Curve) -> Attempts:
+    def attempts(self, curve: ActiveCurve) -> Attempts:
         return self._attempts.get(curve.recipe.key) or Attempts()
 
     def touch(self, sweep: ActiveSweep) -> None:
@@ -133,7 +133,7 @@ class ActiveSweeps:
         for curve in sweep.curves.values():
             self._unwatch(curve)
 
-    def _unwatch(self, curve: Curve) -> None:
+    def _unwatch(self, curve: ActiveCurve) -> None:
         self._watchers.get(curve.recipe.key, {}).pop(curve, None)
         self._tidy(curve.recipe.key)
 
@@ -145,7 +145,7 @@ class ActiveSweeps:
                 if attempts.strikes:
                     self._queue.forgive(key)
 
-    def waiting_on(self, task: Assignment) -> list[tuple[Curve, ActiveSweep]]:
+    def waiting_on(self, task: Assignment) -> list[tuple[ActiveCurve, ActiveSweep]]:
         """Whoever would gain by the task."""
         if not isinstance(job := task.work, Job):
             return [(task.curve, task.sweep)] if self._is_on(task.sweep) else []
@@ -180,7 +180,9 @@ class ActiveSweeps:
             self._release(task, job, outcome)
         self._tidy(job.recipe.key)
 
-    def _prepared(self, sweep: ActiveSweep, curve: Curve, outcome: WorkerReply | Failure) -> None:
+    def _prepared(
+        self, sweep: ActiveSweep, curve: ActiveCurve, outcome: WorkerReply | Failure
+    ) -> None:
         if isinstance(outcome, WorkerReply):
             if outcome.recipe is None or outcome.recipe.key != curve.recipe.key:
                 self._unwatch(curve)
@@ -229,11 +231,13 @@ class ActiveSweeps:
             sweep.fail(curve, curve.hopeless(attempts.held))
             self.touch(sweep)
 
-    def _report(self, sweep: ActiveSweep, curve: Curve, failure: Failure, *, final: bool) -> None:
+    def _report(
+        self, sweep: ActiveSweep, curve: ActiveCurve, failure: Failure, *, final: bool
+    ) -> None:
         if failure.cause is Cause.WITHDRAWN:
             return
         then = "Trials have failed." if final else "Trying again."
-        where = f"{curve.arm} at d={curve.recipe.d}"
+        where = f"{curve.arm} at {sweep.spec.axis_name}={curve.x}"
         sweep.note(failure.cause.value, f"{where}: {failure.message.rstrip('.')}. {then}")
         if final or failure.cause is not Cause.WORKER_DIED:  # workers come and go
             sweep.blame(curve, failure.message, failure.details)

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from nstar.trials import Job, Recipe
-from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.dispatcher.sweep import ActiveSweep
 
@@ -14,7 +14,7 @@ class Assignment:
     """A recipe to prepare or a job to run, for the sweep whose turn it was."""
 
     sweep: ActiveSweep
-    curve: Curve
+    curve: ActiveCurve
     work: Recipe | Job
     seconds: float = 0.0
     """How long it should take."""

@@ -1,4 +1,4 @@
-"""One arm at one d: the trials that it still needs, and how they are cut into jobs."""
+"""One arm at one x: the trials that it still needs, and how they are cut into jobs."""
 
 import math
 from collections import Counter
@@ -30,11 +30,13 @@ def seeds_in(bits: int) -> Iterator[int]:
         bits ^= lowest
 
 
-class Curve:
+class ActiveCurve:
     """Seeds are kept as the bits of an integer, so a million trials take little memory."""
 
-    def __init__(self, arm: str, effort: int, recipe: Recipe, *, seeds: int, gpus: float) -> None:
-        self.arm, self.effort, self.recipe, self.gpus = arm, effort, recipe, gpus
+    def __init__(
+        self, arm: str, x: float, effort: int, recipe: Recipe, *, seeds: int, gpus: float
+    ) -> None:
+        self.arm, self.x, self.effort, self.recipe, self.gpus = arm, x, effort, recipe, gpus
         self.missing: dict[int, int] = {}
         """For each unfinished n, the seeds still to come."""
         self.prepared = False

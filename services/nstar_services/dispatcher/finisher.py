@@ -9,8 +9,8 @@ from importlib import import_module
 from nstar.errors import NotFoundError, UnavailableError
 from nstar.status import Fault
 from nstar_services.store import Store
-from nstar_services.store.findings import analysed
 from nstar_services.store.queue import Queue
+from nstar_services.store.results import analysed
 from nstar_services.store.updates import Header
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from nstar.settings import Settings
 from nstar.trials import Job
 from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.assignments import Assignment, Failure
-from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.pool import Slot, WorkerPool
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.dispatcher.sweep import ActiveSweep
@@ -99,7 +99,7 @@ class Scheduler:
                     return None if last else task
         return None
 
-    def _job(self, sweep: ActiveSweep, curve: Curve, left: float) -> Assignment | None:
+    def _job(self, sweep: ActiveSweep, curve: ActiveCurve, left: float) -> Assignment | None:
         attempts, limit = self._active.attempts(curve), self._active.max_attempts
         if not (free := curve.free(attempts.held)):
             return None
@@ -116,12 +116,12 @@ class Scheduler:
             return None
         return task
 
-    def _urgency(self, curve: Curve) -> tuple[bool, float]:
+    def _urgency(self, curve: ActiveCurve) -> tuple[bool, float]:
         """The longest trials first. A curve's first job may compile, which once is enough."""
         being_timed = curve.pace is None and bool(self._active.attempts(curve).held)
         return not being_timed, curve.seconds(curve.estimate(max(curve.missing)))
 
-    def _seconds_left(self, sweep: ActiveSweep, curves: list[Curve]) -> float:
+    def _seconds_left(self, sweep: ActiveSweep, curves: list[ActiveCurve]) -> float:
         """The work that the sweep has asked for and no worker has."""
         left = sum(curve.seconds(curve.estimate_left) for curve in curves)
         running = (task for task in self._pool.tasks() if task.sweep is sweep)
@@ -131,7 +131,7 @@ class Scheduler:
             if isinstance(task.work, Job) and task.curve.gpus == curves[0].gpus
         )
 
-    def _budget(self, curve: Curve, left: float) -> float:
+    def _budget(self, curve: ActiveCurve, left: float) -> float:
         """Jobs shrink as the work runs out, so that all workers finish together."""
         workers = sum(slot.gpus == curve.gpus for slot in self._pool.slots)
         if curve.recipe.device == "cuda":

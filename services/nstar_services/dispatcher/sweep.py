@@ -12,7 +12,7 @@ from nstar.spec.base import Device
 from nstar.spec.sweep import SampleRange
 from nstar.status import Fault, TrialCounts
 from nstar.trials import Cell, Recipe
-from nstar_services.dispatcher.curve import Curve
+from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.retries import Trial
 from nstar_services.store.queue import Queue
 from nstar_services.store.updates import Errors, Member, Place, Stored, Update
@@ -38,7 +38,7 @@ class ActiveSweep:
         self.paused = stored.header.state == "paused"
         self.served = 0.0
         """Worker seconds charged to it, for the fair share."""
-        self.curves: dict[tuple[str, int, int], Curve] = {}
+        self.curves: dict[tuple[str, float, int], ActiveCurve] = {}
         self.pending: Counter[float] = Counter()
         """Trials to come, by the GPUs that their workers reserve."""
         self._queue = queue
@@ -84,9 +84,9 @@ class ActiveSweep:
         grown = set()
         while self._to_ask:
             arm = self._to_ask.pop()
-            new: dict[Curve, list[int]] = {}
+            new: dict[ActiveCurve, list[int]] = {}
             for cell in asked_cells(self.spec, arm, self._finished):
-                curve = self._curve(arm, cell.d, cell.effort)
+                curve = self._curve(arm, cell.x, cell.effort)
                 if cell not in self._finished and cell.n not in curve.missing:
                     new.setdefault(curve, []).append(cell.n)
             for curve, sizes in new.items():
@@ -94,27 +94,27 @@ class ActiveSweep:
                 grown.add(arm)
         for arm in grown:
             cells = expected_cells(self.spec, arm, self._finished)
-            estimates = (self._curve(arm, c.d, c.effort).estimate(c.n) for c in cells)
+            estimates = (self._curve(arm, c.x, c.effort).estimate(c.n) for c in cells)
             self._expected[arm] = self.spec.seeds * sum(estimates)
         if self._earlier:  # a retry has led the search down another path
             self._change().dropped += self._earlier
             self._earlier = {}
 
-    def _curve(self, arm: str, d: int, effort: int) -> Curve:
-        if (arm, d, effort) not in self.curves:
+    def _curve(self, arm: str, x: float, effort: int) -> ActiveCurve:
+        if (arm, x, effort) not in self.curves:
             gpus = self._placement["gpus"][self._arms[arm]]
             device: Device = "cuda" if gpus else "cpu"
-            recipe = self.spec.recipe(arm, d, effort=effort, device=device)
-            if settled := self._placement["engines"].get(f"{self._arms[arm]}/{d}/{effort}"):
+            recipe = self.spec.recipe(arm, x, effort=effort, device=device)
+            if settled := self._placement["engines"].get(f"{self._arms[arm]}/{x}/{effort}"):
                 recipe = replace(recipe, device=settled[0], engine=settled[1])
-            curve = Curve(arm, effort, recipe, seeds=self.spec.seeds, gpus=gpus)
-            self.curves[arm, d, effort] = curve
-        return self.curves[arm, d, effort]
+            curve = ActiveCurve(arm, x, effort, recipe, seeds=self.spec.seeds, gpus=gpus)
+            self.curves[arm, x, effort] = curve
+        return self.curves[arm, x, effort]
 
-    def _place_of(self, curve: Curve, n: int) -> Place:
-        return Place(self._arms[curve.arm], curve.effort, curve.recipe.d, n)
+    def _place_of(self, curve: ActiveCurve, n: int) -> Place:
+        return Place(self._arms[curve.arm], curve.effort, curve.x, n)
 
-    def _open(self, curve: Curve, sizes: list[int]) -> None:
+    def _open(self, curve: ActiveCurve, sizes: list[int]) -> None:
         self._change()
         for n in sizes:
             curve.open(n)
@@ -129,17 +129,17 @@ class ActiveSweep:
         if curve.broken:
             self.fail(curve, curve.hopeless({}))
 
-    def _take_from_cache(self, curve: Curve, sizes: Iterable[int]) -> None:
+    def _take_from_cache(self, curve: ActiveCurve, sizes: Iterable[int]) -> None:
         if wanted := [n for n in sizes if n in curve.missing]:
             found = self._queue.cached(curve.recipe.key, wanted, self.spec.seeds)
             self.credit(curve, found, cached=True)
 
-    def prepared(self, curve: Curve, recipe: Recipe | None) -> None:
+    def prepared(self, curve: ActiveCurve, recipe: Recipe | None) -> None:
         """Adopt the recipe as a worker has settled it. None: that worker cannot use its GPU."""
-        index, d = self._arms[curve.arm], curve.recipe.d
+        index, x = self._arms[curve.arm], curve.x
         curve.prepared = recipe is not None
         if recipe is None:
-            recipe = self.spec.recipe(curve.arm, d, effort=curve.effort, device="cpu")
+            recipe = self.spec.recipe(curve.arm, x, effort=curve.effort, device="cpu")
             if NO_CUDA not in self._notices:
                 self._change().notices = self._notices = [*self._notices, NO_CUDA]
                 self.note("no_cuda", NO_CUDA)
@@ -151,11 +151,13 @@ class ActiveSweep:
         if recipe.key != curve.recipe.key:
             curve.recipe = recipe
             settled = [recipe.device, recipe.engine]
-            self._placement["engines"][f"{index}/{d}/{curve.effort}"] = settled
+            self._placement["engines"][f"{index}/{x}/{curve.effort}"] = settled
             self._change().placement = self._placement
             self._take_from_cache(curve, list(curve.missing))
 
-    def credit(self, curve: Curve, trials: Mapping[Trial, Errors | None], *, cached: bool) -> None:
+    def credit(
+        self, curve: ActiveCurve, trials: Mapping[Trial, Errors | None], *, cached: bool
+    ) -> None:
         """Take in those of the trials that the curve is waiting for. None is a failure."""
         for (n, seed), errors in trials.items():
             if curve.wants(n, seed):
@@ -164,31 +166,32 @@ class ActiveSweep:
                 self._change().members.append(member)
                 self._count(curve, member, errors)
 
-    def fail(self, curve: Curve, trials: Iterable[Trial]) -> None:
+    def fail(self, curve: ActiveCurve, trials: Iterable[Trial]) -> None:
         self.credit(curve, dict.fromkeys(trials), cached=False)
 
-    def _count(self, curve: Curve, member: Member, errors: Errors | None) -> None:
-        _, effort, d, n = member.place
+    def _count(self, curve: ActiveCurve, member: Member, errors: Errors | None) -> None:
+        n = member.place.n
         self.pending[curve.gpus] -= 1
         self._counts["failed" if errors is None else "done"] += 1
         self._counts["cached"] += member.cached
         self._estimate_done += curve.estimate(n)
         if outcome := curve.settle(n, member.seed, errors):
-            self._finished[Cell(curve.arm, d, n, effort)] = outcome
+            self._finished[Cell(curve.arm, curve.x, n, curve.effort)] = outcome
             # A list of n is asked for whole, and replaying it would cost more with every trial.
-            if isinstance(self.spec.samples_of(curve.arm, d), SampleRange):
+            if isinstance(self.spec.samples_of(curve.arm, curve.x), SampleRange):
                 self._to_ask.add(curve.arm)
 
-    def blame(self, curve: Curve, message: str, traceback: str | None) -> None:
-        """Show a fault in the status. One that recurs at another d is shown once, for the arm."""
-        fault = Fault(arm=curve.arm, d=curve.recipe.d, message=message, traceback=traceback)
+    def blame(self, curve: ActiveCurve, message: str, traceback: str | None) -> None:
+        """Show a fault in the status. One that recurs at another x is shown once, for the arm."""
+        where = {"axis": self.spec.axis_name, "x": curve.x, "d": curve.recipe.d}
+        fault = Fault(arm=curve.arm, **where, message=message, traceback=traceback)
         for index, known in enumerate(self._faults):
             if (known.arm, _at_any_d(known.message)) == (fault.arm, _at_any_d(message)):
-                if known.d not in (None, fault.d):
-                    self._faults[index] = known.model_copy(update={"d": None})
+                if known.x not in (None, fault.x):
+                    self._faults[index] = known.model_copy(update={"x": None, "d": None})
                     self._change().faults = self._faults
                 return
-        here = sum((known.arm, known.d) == (fault.arm, fault.d) for known in self._faults)
+        here = sum((known.arm, known.x) == (fault.arm, fault.x) for known in self._faults)
         if here < 2 and len(self._faults) < MOST_FAULTS:
             self._change().faults = self._faults = [*self._faults, fault]
 

@@ -4,7 +4,7 @@
 `nstar_services.store.queue.Queue`.
 """
 
-from nstar_services.store.presence import Figures, Worker, new_holder
+from nstar_services.store.health import ServiceStats, Worker, new_holder
 from nstar_services.store.store import Store
 
-__all__ = ["Figures", "Store", "Worker", "new_holder"]
+__all__ = ["ServiceStats", "Store", "Worker", "new_holder"]

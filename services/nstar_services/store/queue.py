@@ -15,9 +15,9 @@ from nstar.errors import NstarError
 from nstar.status import ENDED, Fault, SweepState
 from nstar.trials import Job, TrialRecord
 from nstar_services.store.database import Database, Now, Transactional, put, reads, writes
-from nstar_services.store.findings import versions_of
-from nstar_services.store.presence import take_lock
+from nstar_services.store.health import take_lock
 from nstar_services.store.records import ITS_TRIAL, trial_row
+from nstar_services.store.results import versions_of
 from nstar_services.store.schema import (
     documents,
     inbox,
@@ -122,8 +122,8 @@ class Queue(Transactional):
         its = its.outerjoin(trials, ITS_TRIAL).where(members.c.sweep == row.number)
         found: dict[Place, list[tuple[Member, Errors | None]]] = {}
         rows: Iterable[Any] = connection.execute(its)
-        for arm, effort, d, n, seed, key, cached, test, train in rows:
-            member = Member(Place(arm, effort, d, n), seed, key, cached)
+        for arm, effort, x, n, seed, key, cached, test, train in rows:
+            member = Member(Place(arm, effort, x, n), seed, key, cached)
             errors = Errors(test, train) if key else None
             found.setdefault(member.place, []).append((member, errors))
         return Stored(

@@ -58,7 +58,7 @@ def read_rows(
     """A sweep's finished and failed trials, as ``sweep_table`` takes them."""
     import pandas as pd
 
-    place = [members.c.arm, members.c.effort, members.c.d, members.c.n, members.c.seed]
+    place = [members.c.arm, members.c.effort, members.c.x, members.c.n, members.c.seed]
     measured = [trials.c[name] for name in ("state", *_MEASURES, "extras")]
     query = (
         select(*place, *measured, recipes.c.engine, recipes.c.device)
@@ -71,7 +71,7 @@ def read_rows(
     )
     result = connection.execute(query)
     columns, labels = list(result.keys()), dict(enumerate(spec.arms))
-    types = dict.fromkeys(_MEASURES, "float64") | {column.name: "int64" for column in place}
+    types = {column.name: "int64" for column in place} | dict.fromkeys(("x", *_MEASURES), "float64")
     types |= dict.fromkeys(("state", "engine", "device"), "str")
 
     def frame(rows: Any) -> pd.DataFrame:

@@ -70,8 +70,7 @@ sweeps = Table(
     metadata,
     Column("number", Serial, primary_key=True),  # the order of submission
     Column("id", AnyText, nullable=False, unique=True),
-    Column("idempotency_key", Text, unique=True),  # hashed, as is the request that it came with
-    Column("request", Text),
+    Column("idempotency_key", Text, unique=True),  # hashed
     _required("name", AnyText),
     _required("priority", Integer),
     Column("state", Text, nullable=False, index=True),
@@ -162,7 +161,7 @@ members = Table(
     _of_sweep(primary_key=True),
     _key("arm", Integer),  # its place in the spec
     _key("effort", Integer),
-    _key("d", Integer),
+    _key("x", Double),  # the value of the axis
     _key("n", Integer),
     _key("seed", Integer),
     Column("recipe", Text),

@@ -6,15 +6,15 @@ from sqlalchemy import Connection, select, update
 
 from nstar.settings import Settings
 from nstar_services.store.database import Database, database_url, put, reads, writes
-from nstar_services.store.findings import Findings
+from nstar_services.store.health import Health
+from nstar_services.store.maintenance import Maintenance
 from nstar_services.store.migrations import migrate
-from nstar_services.store.presence import Presence
+from nstar_services.store.results import SweepResults
 from nstar_services.store.schema import publications, sweeps
 from nstar_services.store.sweeps import Sweeps
-from nstar_services.store.upkeep import Upkeep
 
 
-class Store(Sweeps, Findings, Presence, Upkeep):
+class Store(Sweeps, SweepResults, Health, Maintenance):
     """Safe to share between threads. A database that is down raises ``UnavailableError``."""
 
     @classmethod

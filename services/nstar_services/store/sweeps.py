@@ -13,7 +13,7 @@ from nstar.errors import ConflictError, NotFoundError
 from nstar.spec.sweep import SweepSpec
 from nstar.status import ENDED, Component, Event, Links, Status, SweepState, TrialCounts
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
-from nstar_services.store.presence import NO_DISPATCHER, dispatching
+from nstar_services.store.health import NO_DISPATCHER, dispatching
 from nstar_services.store.schema import documents, events, inbox, members, sweeps
 
 ACTIVE = ("queued", "running")
@@ -110,17 +110,15 @@ class Sweeps(Transactional):
         self, spec: SweepSpec, *, notices: Iterable[str] = (), idempotency_key: str | None = None
     ) -> Status:
         """Store a sweep durably. A key seen before gives its sweep, if the spec is the same."""
-        text = spec.model_dump_json()
         values = {
             "id": secrets.token_hex(6),
             "idempotency_key": None if idempotency_key is None else _digest(idempotency_key),
-            "request": _digest(text),
             "name": spec.name,
             "priority": spec.priority,
             "state": "queued",
             "notices": list(notices),
         }
-        return self._submit(values, text)
+        return self._submit(values, spec.model_dump_json())
 
     @writes
     def _submit(self, connection: Connection, values: dict[str, Any], spec: str) -> Status:
@@ -131,7 +129,7 @@ class Sweeps(Transactional):
         # With no key, this is a repeat of a commit whose reply was lost.
         same = "idempotency_key" if values["idempotency_key"] else "id"
         row = connection.execute(select(sweeps).where(sweeps.c[same] == values[same])).one()
-        if row.request != values["request"]:
+        if spec_of(connection, row.number).model_dump_json() != spec:
             raise ConflictError(f"This Idempotency-Key was used for another spec: sweep {row.id}.")
         return statuses(connection, [row])[0]
 

@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
     arm: int
     effort: int
-    d: int
+    x: float
     n: int
 
 

@@ -139,7 +139,7 @@ class _Layout:
             tags["nstar.censored"] = f"n* is {at.censored} {at.n:g}"
         files = None
         for cell, traces in self._snapshot.traces.items():
-            if (cell.arm, cell.d) == (label, d) and traces:
+            if (cell.arm, cell.x) == (label, d) and traces:
                 tags["nstar.trace_n"] = str(cell.n)
                 curves += self._median_trace(traces)
                 files = partial(_trace_file, cell.n, traces)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nstar_services.dispatcher.curve import MOST_TRIALS, Curve
+from nstar_services.dispatcher.curve import MOST_TRIALS, ActiveCurve
 from nstar_services.dispatcher.retries import Attempts, Cause
 from tests.support.stored import spec_of
 
@@ -14,7 +14,7 @@ PACK = CNN.model.seeds_per_pack(CNN.training)
 
 
 def curve_of(recipe, sizes, seeds, *, pace=1.0):
-    curve = Curve("arm", 1, recipe, seeds=seeds, gpus=float(recipe.device == "cuda"))
+    curve = ActiveCurve("arm", 8, 1, recipe, seeds=seeds, gpus=float(recipe.device == "cuda"))
     curve.pace = pace
     for n in sizes:
         curve.open(n)

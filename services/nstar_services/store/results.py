@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 def analysed(spec: SweepSpec, table: "pd.DataFrame") -> "Results":
     from nstar.statistics.analysis import analyse
 
-    return analyse(table, target_error=spec.target_error, statistic=spec.statistic)
+    results = analyse(table, target_error=spec.target_error, statistic=spec.statistic)
+    return results.model_copy(update={"axis": spec.axis_name})  # an empty table names none
 
 
 def versions_of(connection: Connection, sweep: int) -> dict[str, str]:
@@ -57,7 +58,7 @@ def _final(connection: Connection, sweep: int) -> tuple["Results | None", dict[s
 
 
 def _traces(connection: Connection, sweep: int, arm: int, cell: Cell) -> dict[int, Trace]:
-    place = {"sweep": sweep, "arm": arm, "effort": cell.effort, "d": cell.d, "n": cell.n}
+    place = {"sweep": sweep, "arm": arm, "effort": cell.effort, "x": cell.x, "n": cell.n}
     query = select(members.c.seed, trials.c.trace).join(trials, ITS_TRIAL)
     query = query.where(*(members.c[name] == value for name, value in place.items()))
     rows = connection.execute(query.order_by(members.c.seed))
@@ -65,18 +66,18 @@ def _traces(connection: Connection, sweep: int, arm: int, cell: Cell) -> dict[in
 
 
 def _nearest_cells(table: "pd.DataFrame", results: "Results") -> list[Cell]:
-    """For each arm and d, the cell nearest to n*."""
+    """For each arm and x, the cell nearest to n*."""
     ran = table[(table["effort"] == 1) & (table["state"] != "failed")]
-    sizes = ran.groupby(["arm", "d"])["n"].unique().to_dict()
+    sizes = ran.groupby(["arm", "x"])["n"].unique().to_dict()
     return [
-        Cell(arm, at.d, int(min(sizes[arm, at.d], key=lambda n: abs(math.log(n / at.n)))))
+        Cell(arm, at.x, int(min(sizes[arm, at.x], key=lambda n: abs(math.log(n / at.n)))))
         for arm, found in results.arms.items()
         for at in found.thresholds
-        if (arm, at.d) in sizes
+        if (arm, at.x) in sizes
     ]
 
 
-class Findings(Transactional):
+class SweepResults(Transactional):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self._interim: LRUCache[tuple[str, int], Results] = LRUCache(32)

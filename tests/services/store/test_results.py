@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from nstar.trials import Cell
-from nstar_services.store import findings
+from nstar_services.store import results as stored_results
 from tests.support.stored import fill, record, spec_of
 
 
@@ -41,8 +41,8 @@ def test_a_sweep_with_no_trials_has_an_empty_study(store):
 def test_final_results_are_stored_with_the_versions_that_ran(store, queue, monkeypatch):
     spec = spec_of()
     sweep = fill(store, queue, spec)
-    expected = findings.analysed(spec, store.table(sweep))
-    monkeypatch.setattr(findings, "analysed", lambda *_: pytest.fail("analysed again"))
+    expected = stored_results.analysed(spec, store.table(sweep))
+    monkeypatch.setattr(stored_results, "analysed", lambda *_: pytest.fail("analysed again"))
     study = store.study(sweep)
     assert study.results == store.results(sweep) == expected
     assert study.versions["numpy"] == "2.0"

@@ -4,21 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from scipy.special import fdtri
 
 from nstar.results import ArmWarning, CellName, Threshold, WarningCode
 from nstar.statistics import rules
-from nstar.statistics.cells import Cells
+from nstar.statistics.cells import Cells, places
 from nstar.statistics.crossings import Crossings
-from nstar.statistics.laws import LEAST_DIMS
+from nstar.statistics.laws import LEAST_VALUES
 from nstar.statistics.lines import Lines
 from nstar.statistics.segments import Array, Segments
 
 EFFORT_FACTOR = 1.5
 FAILURE_SPAN = 1.8
 """Three rungs span at least this factor. Closer sizes are no evidence unless they end the curve."""
-POOR_SCATTER = 0.1
-"""Scatter about the line beyond the seeds', as a share of n*, from which the fit is poor."""
 LEAST_SEEDS = 3
 MOST_NAMED = 8
 
@@ -28,12 +25,12 @@ Found = Iterator[tuple[int, ArmWarning]]
 
 def lost_trials(cells: Cells) -> Found:
     lost = cells.lost[:, np.lexsort(cells.lost[::-1])]
-    places = Segments.by(*lost)
-    (arm, d, n), count = lost[:, places.starts], places.sizes
+    alike = Segments.by(*lost)
+    (arm, x, d, n), count = lost[:, alike.starts], alike.sizes
     for own in Segments.by(arm).slices:
-        names = _names(d[own], n[own])
+        names = _names(x[own], d[own], n[own])
         cause = "lost to faults" if cells.from_sweep else "without a test error"
-        seen = f"{_trials(count[own].sum())} {cause} and left out, at {_listing(names)}."
+        seen = f"{_trials(count[own].sum())} {cause} and left out, at {_listing(cells, names)}."
         remedy = (
             "Mend the cause, which the sweep's status gives, and retry."
             if cells.from_sweep
@@ -55,7 +52,7 @@ def optimization_failures(cells: Cells, target: float) -> Found:
     failing = stuck & ((runs.sizes >= rules.FAILURE_SIZES) & (wide | final))[runs.owner]
     for arm, _, names in _by_arm(cells, failing):
         seen = (
-            f"Training does not fit even the training set at {_listing(names)}. "
+            f"Training does not fit even the training set at {_listing(cells, names)}. "
             "There n* reflects the optimiser, and more samples will not help."
         )
         remedy = (
@@ -71,16 +68,16 @@ def effort_sensitive(cells: Cells, crossings: Crossings, thresholds: Sequence[Th
     for arm, series in cells.series_of_arms(2).items():
         if arm not in ordinary:
             continue
-        doubled = {threshold.d: threshold for threshold in thresholds[slices[series]]}
+        doubled = {threshold.x: threshold for threshold in thresholds[slices[series]]}
         falls, where = [], []
         for curve in range(slices[ordinary[arm]].start, slices[ordinary[arm]].stop):
             usual = thresholds[curve]
-            more = doubled.get(usual.d)
+            more = doubled.get(usual.x)
             if more is None or more.censored == "above":
                 continue
             if more.n < (usual.low or usual.n) and usual.n >= EFFORT_FACTOR * more.n:
                 start = f"{'over ' if usual.censored == 'above' else ''}{usual.n:.0f}"
-                falls.append(f"from {start} to {more.n:.0f} at d={usual.d}")
+                falls.append(f"from {start} to {more.n:.0f} at {cells.axis}={usual.x}")
                 where.append(crossings.before[curve])
         if falls:
             seen = (
@@ -88,7 +85,7 @@ def effort_sensitive(cells: Cells, crossings: Crossings, thresholds: Sequence[Th
                 "So n* is limited by training, which can inflate the exponent."
             )
             remedy = "Raise training.steps and training.restarts until doubling changes little."
-            names = _names(cells.d[where], cells.n[where])
+            names = _names(cells.x[where], cells.d[where], cells.n[where])
             yield arm, _warning("effort_sensitive", seen, remedy, names)
 
 
@@ -99,7 +96,7 @@ def censored(cells: Cells, crossings: Crossings, failing: Iterable[int]) -> Foun
     failing = set(failing)
     for arm, chosen, names in _by_arm(cells, side != 0):
         bounds = [
-            f"{'above' if sign > 0 else 'at most'} {name.n} at d={name.d}"
+            f"{'above' if sign > 0 else 'at most'} {name.n} at {cells.axis}={name.x}"
             for sign, name in zip(side[chosen].tolist(), names, strict=True)
         ]
         remedies = []
@@ -115,7 +112,7 @@ def censored(cells: Cells, crossings: Crossings, failing: Iterable[int]) -> Foun
 def diverged(cells: Cells) -> Found:
     for arm, chosen, names in _by_arm(cells, cells.diverged > 0):
         count = _trials(cells.diverged[chosen].sum())
-        seen = f"{count} diverged, at {_listing(names)}. Each counts as an infinite error."
+        seen = f"{count} diverged, at {_listing(cells, names)}. Each counts as an infinite error."
         remedy = "Lower training.lr, give it a list of candidates, or set training.clip_norm."
         yield arm, _warning("diverged", seen, remedy, names)
 
@@ -124,7 +121,8 @@ def ridge_raised(cells: Cells) -> Found:
     for arm, chosen, names in _by_arm(cells, cells.ridge_raised > 0):
         seen = (
             f"In {_trials(cells.ridge_raised[chosen].sum())} the kernel matrix was too close to "
-            f"singular for the ridge asked for, so a larger one was used, at {_listing(names)}."
+            "singular for the ridge asked for, so a larger one was used, "
+            f"at {_listing(cells, names)}."
         )
         remedy = "Ask for a larger ridge, or compute in float64."
         yield arm, _warning("ridge_raised", seen, remedy, names)
@@ -136,7 +134,7 @@ def non_monotone(cells: Cells, target: float) -> Found:
     relapsed = missed & (np.arange(curves.items) > first_hit[curves.owner])
     for arm, _, names in _by_arm(cells, relapsed):
         seen = (
-            f"The error meets the target and then misses it again, at {_listing(names)}. "
+            f"The error meets the target and then misses it again, at {_listing(cells, names)}. "
             "n* is taken from the last miss."
         )
         remedy = "Add seeds. If the rise stays it is real, and regularisation may remove it."
@@ -144,38 +142,35 @@ def non_monotone(cells: Cells, target: float) -> Found:
 
 
 def poor_fits(cells: Cells, crossings: Crossings, lines: Lines) -> Found:
-    freedom = np.maximum(lines.freedom, 1)
-    variance = lines.squares / freedom
-    chance = fdtri(freedom, np.maximum(lines.measured * (lines.seeds - 1), 3), 0.99)
-    poor = lines.fitted & (lines.freedom > 0.5) & (variance > chance * lines.seed_variance)
-    poor &= variance - lines.seed_variance > POOR_SCATTER**2
-    owner = cells.series.owner
-    miss = np.log(crossings.n) - lines.intercept[owner] - lines.slope[owner] * np.log(cells.dims)
+    owner, log_x, poor = cells.series.owner, np.log(cells.curve_x), lines.poor
+    miss = np.log(crossings.n) - lines.intercept[owner] - lines.slope[owner] * log_x
     miss = np.where(crossings.side == 0, np.abs(miss), crossings.side * miss)
     worst = np.zeros(len(cells.n))
     worst[crossings.before] = miss * (poor[owner] & (miss >= 0.7 * cells.series.max(miss)[owner]))
     for arm, chosen, names in _by_arm(cells, worst > 0):
         seen = (
             "n* departs from a power law by more than the seeds explain, most at "
-            f"{_some([f'd={name.d}' for name in names])} "
+            f"{_values(cells, names)} "
             f"(a factor of {np.exp(worst[chosen].max()):.2f})."
         )
-        remedy = "Read the local slopes and the law rather than one exponent, or move to larger d."
+        remedy = "Read the local slopes and the law rather than one exponent, or move to "
+        remedy += "larger d." if cells.axis == "d" else f"a narrower range of {cells.axis}."
         yield arm, _warning("poor_fit", seen, remedy, names)
 
 
 def few_dims(cells: Cells, crossings: Crossings, lines: Lines) -> Found:
     measured = _marking(cells, crossings.before[crossings.side == 0])
     names_of = {
-        arm: names for arm, _, names in _by_arm(cells, measured, lines.measured < LEAST_DIMS)
+        arm: names for arm, _, names in _by_arm(cells, measured, lines.measured < LEAST_VALUES)
     }
     for arm, series in cells.series_of_arms(1).items():
-        if lines.measured[series] < LEAST_DIMS:
+        if lines.measured[series] < LEAST_VALUES:
             names = names_of.get(arm, [])
-            where = f"only at {_some([f'd={name.d}' for name in names])}" if names else "at no d"
+            where = f"only at {_values(cells, names)}" if names else f"at no {cells.axis}"
             result = "the law cannot be checked" if len(names) > 1 else "there is no exponent"
             remedy = (
-                f"Measure it at {LEAST_DIMS} or more values of d, over as wide a range as you can."
+                f"Measure it at {LEAST_VALUES} or more values of {cells.axis}, "
+                "over as wide a range as you can."
             )
             yield arm, _warning("few_dims", f"n* is measured {where}, so {result}.", remedy, names)
 
@@ -185,7 +180,7 @@ def few_seeds(cells: Cells, crossings: Crossings) -> Found:
     ends = _marking(cells, np.r_[crossings.before[measured], crossings.after[measured]])
     for arm, _, names in _by_arm(cells, ends & (cells.seeds < LEAST_SEEDS)):
         seen = (
-            f"n* rests on fewer than {LEAST_SEEDS} seeds at {_listing(names)}, "
+            f"n* rests on fewer than {LEAST_SEEDS} seeds at {_listing(cells, names)}, "
             "so its interval says little about how seeds vary."
         )
         yield arm, _warning("few_seeds", seen, "Run at least 5 seeds.", names)
@@ -208,18 +203,22 @@ def _by_arm(
     chosen = np.flatnonzero(marked & (cells.effort == 1))
     for own in Segments.by(cells.arm[chosen]).slices:
         mine = chosen[own]
-        yield int(cells.arm[mine[0]]), mine, _names(cells.d[mine], cells.n[mine])
+        yield int(cells.arm[mine[0]]), mine, _names(cells.x[mine], cells.d[mine], cells.n[mine])
 
 
-def _names(dims: Array, sizes: Array) -> list[CellName]:
-    return [CellName(d=d, n=n) for d, n in zip(dims.tolist(), sizes.tolist(), strict=True)]
+def _names(x: Array, d: Array, n: Array) -> list[CellName]:
+    return [CellName(**at, n=size) for at, size in zip(places(x, d), n.tolist(), strict=True)]
 
 
-def _listing(names: list[CellName]) -> str:
-    sizes: dict[int, list[str]] = defaultdict(list)
+def _values(cells: Cells, names: list[CellName]) -> str:
+    return _some([f"{cells.axis}={name.x}" for name in names])
+
+
+def _listing(cells: Cells, names: list[CellName]) -> str:
+    sizes: dict[float, list[str]] = defaultdict(list)
     for name in names:
-        sizes[name.d].append(str(name.n))
-    return _some([f"d={d} (n={_some(own)})" for d, own in sizes.items()])
+        sizes[name.x].append(str(name.n))
+    return _some([f"{cells.axis}={x} (n={_some(own)})" for x, own in sizes.items()])
 
 
 def _some(phrases: list[str]) -> str:

@@ -39,7 +39,7 @@ def _count(connection: Connection) -> int:
     return connection.execute(select(func.count()).select_from(schema.sweeps)).scalar_one()
 
 
-class Upkeep(Transactional):
+class Maintenance(Transactional):
     def prune(self) -> int:
         """Delete the cached trials that no sweep uses, and say how many there were."""
         stale = select(schema.trials.c.recipe).where(_UNUSED).distinct()

@@ -34,7 +34,7 @@ class Worker:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
+class ServiceStats:
     """The service at a glance. Trials are summed over the sweeps that are stored."""
 
     sweeps: dict[str, int]
@@ -109,7 +109,7 @@ def components(connection: Connection) -> dict[str, Component]:
     }
 
 
-class Presence(Transactional):
+class Health(Transactional):
     @writes
     def hold(self, connection: Connection, name: str, holder: str, seconds: float) -> bool:
         """Take or renew a lock, if it is free, expired, or held by a dead process."""
@@ -157,7 +157,7 @@ class Presence(Transactional):
             return {"database": down, **dict.fromkeys(_SILENT, unknown)}
 
     @reads
-    def figures(self, connection: Connection) -> Figures:
+    def figures(self, connection: Connection) -> ServiceStats:
         kinds = ("done", "cached", "failed", "pending")
         sums = [func.sum(sweeps.c[kind]).label(kind) for kind in kinds]
         by_state = select(sweeps.c.state, func.count().label("sweeps"), *sums)
@@ -167,7 +167,7 @@ class Presence(Transactional):
         behind = select(func.count()).where(sweeps.c.revision != sweeps.c.exported_revision)
         beat = connection.execute(_WORKERS).first()
         cluster = beat.figures if beat and not _known_dead(beat.process) else {}
-        return Figures(
+        return ServiceStats(
             sweeps={row["state"]: row["sweeps"] for row in rows},
             trials={kind: int(sum(row[kind] for row in rows)) for kind in kinds}
             | {"running": running},

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.simulated import TARGET, Scenario, power_law, simulate
-from nstar.results import ArmResults, Estimate, Results
+from nstar.estimates import ArmResults, Estimate
+from nstar.results import Results
 from nstar.statistics.analysis import analyse
 
 LEAST_COVERAGE = 0.92

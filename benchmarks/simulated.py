@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.special import ndtr
 
+from nstar.estimates import Statistic
 from nstar.ladder import Climb, Reading, ladder
-from nstar.results import Statistic
 
 TARGET = 0.1
 RATE = 0.8

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from statistics import median
 
-from nstar.results import Statistic
+from nstar.estimates import Statistic
 from nstar.statistics import rules
 
 MOST_MARGIN = 4

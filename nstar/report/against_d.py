@@ -11,6 +11,7 @@ from matplotlib.path import Path
 from matplotlib.transforms import ScaledTranslation
 from numpy.typing import NDArray
 
+from nstar.estimates import Censoring
 from nstar.report.canvas import (
     COLOURS,
     FAINT,
@@ -23,7 +24,6 @@ from nstar.report.canvas import (
     sheet,
     text_width,
 )
-from nstar.results import Censoring
 
 LEFT, TOP, BOTTOM = 0.78, 0.14, 0.56
 PLOT_HEIGHT = 3.3

@@ -26,8 +26,8 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import NullLocator
 
+from nstar.estimates import BaseResults
 from nstar.report.wording import arms_by_prior, one_line, some
-from nstar.results import Results
 
 Format = Literal["svg", "pdf", "png"]
 
@@ -135,7 +135,7 @@ def sheet(height: float, notes: Iterable[str]) -> Sheet:
     return figure
 
 
-def arm_name(results: Results, label: str, most: int = 22) -> str:
+def arm_name(results: BaseResults, label: str, most: int = 22) -> str:
     """The label as figures show it, with a dagger for a prior."""
     wide = any(unicodedata.east_asian_width(character) == "W" for character in label)
     name = one_line(label, most * 2 // 3 if wide else most)
@@ -145,7 +145,7 @@ def arm_name(results: Results, label: str, most: int = 22) -> str:
     return f"{name} †" if results.arms[label].priors else name
 
 
-def prior_notes(results: Results) -> list[str]:
+def prior_notes(results: BaseResults) -> list[str]:
     return [f"† {prior} ({some(arms)})" for prior, arms in arms_by_prior(results).items()]
 
 

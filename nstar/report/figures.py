@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
+from nstar.estimates import ArmResults, BaseResults, Comparison
 from nstar.report import wording
 from nstar.report.against_d import ROOMY, Point, PowerLaw, Series, chart
 from nstar.report.canvas import Sheet, arm_name, prior_notes, styled
 from nstar.report.panels import Line, panels
 from nstar.report.study import Study
-from nstar.results import ArmResults, Comparison, Results
 from nstar.spec.sweep import SweepSpec
 from nstar.trials import Trace
 
@@ -32,7 +32,7 @@ def figures(study: Study) -> dict[str, Sheet]:
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
-def scaling(results: Results) -> Sheet:
+def scaling(results: BaseResults) -> Sheet:
     """n* against d on logarithmic axes, as a Matplotlib figure."""
     series = [
         _arm_series(results, label, place)
@@ -59,12 +59,12 @@ def scaling(results: Results) -> Sheet:
         return chart(series, quantity=quantity, notes=notes)
 
 
-def scaling_svg(results: Results) -> str:
+def scaling_svg(results: BaseResults) -> str:
     """The same figure as an ``<svg>`` element, with every label escaped."""
     return scaling(results).svg()
 
 
-def _arm_series(results: Results, label: str, place: int) -> Series:
+def _arm_series(results: BaseResults, label: str, place: int) -> Series:
     arm = results.arms[label]
     details = [f"slope {wording.estimated(arm.exponent)}" if arm.exponent else "no slope"]
     if arm.theory_exponent is not None:
@@ -120,7 +120,7 @@ def _theory_gains(spec: SweepSpec, pair: Comparison) -> dict[str, dict[int, floa
     return guides
 
 
-def _errors(results: Results) -> Sheet | None:
+def _errors(results: BaseResults) -> Sheet | None:
     def lines(arm: ArmResults) -> list[Line]:
         return [
             Line(
@@ -144,7 +144,7 @@ def _errors(results: Results) -> Sheet | None:
     )
 
 
-def _norms(results: Results) -> Sheet | None:
+def _norms(results: BaseResults) -> Sheet | None:
     def lines(arm: ArmResults) -> list[Line]:
         return [
             Line(
@@ -189,5 +189,5 @@ def _median_losses(traces: Sequence[Trace]) -> Mapping[int, float]:
     return {step: median(losses[step]) for step in sorted(losses)}
 
 
-def _titles(results: Results) -> dict[str, str]:
+def _titles(results: BaseResults) -> dict[str, str]:
     return {label: arm_name(results, label, 20) for label in results.arms}

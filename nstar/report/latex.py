@@ -2,8 +2,8 @@
 
 import unicodedata
 
+from nstar.estimates import ArmResults, BaseResults
 from nstar.report import wording
-from nstar.results import ArmResults, Results
 
 ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -33,7 +33,7 @@ ESCAPES |= {
 }
 
 
-def exponents_table(results: Results) -> str:
+def exponents_table(results: BaseResults) -> str:
     caption = [
         r"Exponent $a$ of $n^* \propto d^{a}$, where $n^*$ is the number of samples from which the",
         f"{results.statistic} {wording.metric_name(results)} stays at or below "

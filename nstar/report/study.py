@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pandas as pd
 
-    from nstar.results import Results
+    from nstar.estimates import BaseResults
     from nstar.spec.sweep import SweepSpec
     from nstar.status import Status
     from nstar.trials import Cell, Trace
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Study:
     """A sweep, or a table of trials run elsewhere, which has no spec and no status."""
 
-    results: Results
+    results: BaseResults
     table: pd.DataFrame
     """The trials table that ``results`` were computed from."""
     spec: SweepSpec | None = None

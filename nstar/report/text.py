@@ -11,9 +11,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from nstar.estimates import BaseResults, Comparison, Estimate
 from nstar.plans import Plan
 from nstar.report import wording
-from nstar.results import Comparison, Estimate, Results
 from nstar.status import Status
 
 MOST_COMPARISONS = 15
@@ -86,7 +86,7 @@ def _gains(pair: Comparison) -> Iterator[str]:
     return _ends([(wording.bounded(at.value, at.censored), at.d) for at in pair.gains])
 
 
-def exponents(results: Results) -> Table:
+def exponents(results: BaseResults) -> Table:
     rows = (
         (
             label,
@@ -99,7 +99,7 @@ def exponents(results: Results) -> Table:
     return _table("Arm", ">Exponent", "95% interval", "Law", "n*", rows=rows)
 
 
-def results_view(results: Results) -> Group:
+def results_view(results: BaseResults) -> Group:
     if not results.arms:
         return Group(_text("No trial has finished."))
     thresholds = (

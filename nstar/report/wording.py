@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable
 
-from nstar.results import Censoring, Estimate, Gain, Results, Threshold
+from nstar.estimates import BaseResults, Censoring, Estimate, Gain, Threshold
 
 BOUNDS: dict[Censoring | None, str] = {"above": "≥ ", "below": "≤ ", None: ""}
 METRICS = {
@@ -44,14 +44,14 @@ def estimated(estimate: Estimate | None) -> str:
     return "–" if estimate is None else f"{slope(estimate.value)} {interval(estimate)}".strip()
 
 
-def definition(results: Results) -> str:
+def definition(results: BaseResults) -> str:
     return (
         f"n* is the number of training samples from which the {results.statistic} test error stays "
         f"at or below {results.target_error:g}. The error is: {results.metric_description}."
     )
 
 
-def metric_name(results: Results) -> str:
+def metric_name(results: BaseResults) -> str:
     return METRICS.get(results.metric, "test error")
 
 
@@ -64,7 +64,7 @@ def one_line(text: str, most: int | None = None) -> str:
     return f"{text[: most - most // 3 - 1]}…{text[-(most // 3) :]}"
 
 
-def arms_by_prior(results: Results) -> dict[str, list[str]]:
+def arms_by_prior(results: BaseResults) -> dict[str, list[str]]:
     arms: dict[str, list[str]] = {}
     for label, arm in results.arms.items():
         for prior in arm.priors:
@@ -72,7 +72,7 @@ def arms_by_prior(results: Results) -> dict[str, list[str]]:
     return arms
 
 
-def arms_by_doubt(results: Results) -> dict[str, list[str]]:
+def arms_by_doubt(results: BaseResults) -> dict[str, list[str]]:
     """The arms under each warning, but for ``censored``, which the bounds themselves show."""
     arms: dict[str, list[str]] = {}
     for label, arm in results.arms.items():

@@ -20,8 +20,8 @@ from pydantic import (
 )
 
 from nstar.errors import InputError, Problem, SpecError
+from nstar.estimates import plain
 from nstar.plugins.offer import Offer
-from nstar.results import plain
 from nstar.spec.axis import SECTIONS, Axis
 from nstar.spec.base import Device, Model, Task, Training
 from nstar.spec.catalog import AnyModel, AnyTask, AnyTraining

@@ -11,18 +11,18 @@ import numpy as np
 import pandas as pd
 
 from nstar.errors import InputError
-from nstar.results import (
+from nstar.estimates import (
     ArmResults,
     ArmWarning,
     Comparison,
     Curve,
     OtherTarget,
-    Results,
     Statistic,
     Threshold,
     WarningCode,
     describe_metric,
 )
+from nstar.results import Results
 from nstar.statistics import trends, warnings
 from nstar.statistics.cells import Cells, common_metric
 from nstar.statistics.comparisons import compare_arms

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from nstar.results import UNNAMED_METRIC, Statistic, plain
+from nstar.estimates import UNNAMED_METRIC, Statistic, plain
 from nstar.statistics.columns import KNOWN, PRIOR_SEPARATOR
 from nstar.statistics.segments import Array, Segments
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nstar.results import Comparison, Estimate, Gain
+from nstar.estimates import Comparison, Estimate, Gain
 from nstar.statistics.cells import Cells, places
 from nstar.statistics.lines import Lines, Points, around, fit_lines, seed_margin, variance_of
 from nstar.statistics.resampling import FEWEST_RESAMPLES

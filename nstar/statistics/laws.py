@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nstar.results import Law
+from nstar.estimates import Law
 from nstar.statistics.lines import LEAST_FREEDOM, Lines, Points, fit_lines, student
 from nstar.statistics.segments import Segments
 

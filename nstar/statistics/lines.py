@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import erfcx, fdtri, stdtrit
 
-from nstar.results import Estimate
+from nstar.estimates import Estimate
 from nstar.statistics.segments import Array, Segments
 
 NORMAL = 1.959963984540054

@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 
-from nstar.results import Statistic
+from nstar.estimates import Statistic
 from nstar.statistics.cells import Cells, TrialValues
 from nstar.statistics.rules import log_of
 from nstar.statistics.segments import Array

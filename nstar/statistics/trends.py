@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nstar.results import LocalSlope
+from nstar.estimates import LocalSlope
 from nstar.statistics.cells import Cells, TrialValues
 from nstar.statistics.crossings import Crossings
 from nstar.statistics.lines import Lines, Points, around, fit_lines, seed_margin, variance_of

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from nstar.results import ArmWarning, CellName, Threshold, WarningCode
+from nstar.estimates import ArmWarning, CellName, Threshold, WarningCode
 from nstar.statistics import rules
 from nstar.statistics.cells import Cells, places
 from nstar.statistics.crossings import Crossings

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from nstar.results import Results, Statistic
+from nstar.estimates import Statistic
+from nstar.results import Results
 from nstar.statistics.analysis import analyse, check_options
 from nstar.tables.reading import TableSource
 from nstar.tables.trials import read_trials

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from nstar.results import Results, Statistic
+from nstar.estimates import Statistic
+from nstar.results import Results
 from nstar.spec.errors import validated
 from nstar.spec.offers import Catalog, catalog, spec_schema
 from nstar.spec.reading import read_document

@@ -18,8 +18,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from nstar.estimates import ArmResults, Curve, Estimate, Threshold
 from nstar.report import Study
-from nstar.results import ArmResults, Curve, Estimate, Results, Threshold
+from nstar.results import Results
 from nstar.spec.sweep import SweepSpec
 from nstar.status import Status
 from nstar.trials import Cell, Trace

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from nstar.spec.ridge import RIDGE_GRID, VALIDATION_SAMPLES
 from nstar.trials import Job, Recipe
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
 from nstar_workers.kernels import gram
 from nstar_workers.kernels.learner import SCALE_INPUTS, build_kernel, run
 from tests.support import plain_kernels as plain
@@ -42,7 +42,7 @@ def nstar_curve(arm: Recipe, sizes: Sequence[int], seed: int) -> list[float]:
 
 def refitted_curve(arm: Recipe, sizes: Sequence[int], seed: int) -> list[float]:
     """Each Gram matrix is computed once, and scikit-learn is fitted for each n and ridge."""
-    source, sigma = catalog.source(arm, seed), arm.model.kappa.sigma
+    source, sigma = Dataset(arm, seed), arm.model.kappa.sigma
     (x, y), test = source.train(sizes[-1]), source.test(arm.test_samples)
     average = partial(
         plain.group_average, lambda t: np.exp((t - 1) / sigma**2), arm.model.group.members(arm.d)

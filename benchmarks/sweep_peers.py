@@ -30,12 +30,12 @@ def ordinary_trial(recipe: Recipe, n: int, seed: int) -> dict[str, float]:
     import torch
 
     from benchmarks import ordinary
-    from nstar_workers import catalog
+    from nstar_workers.datasets import Dataset
     from nstar_workers.models._initialisation import PROBE_SAMPLES, initialise
     from nstar_workers.streams import Purpose, stream
 
     torch.set_num_threads(1)
-    source, training = catalog.source(recipe, seed), recipe.training
+    source, training = Dataset(recipe, seed), recipe.training
     samples, architecture = source.train(n), recipe.model.architecture(recipe.d)
     rng = stream(recipe.root_seed, Purpose.INIT, recipe.d, seed)
     starts = initialise(

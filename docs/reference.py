@@ -10,7 +10,8 @@ from pydantic import ByteSize
 
 from nstar import SweepSpec
 from nstar.settings import Settings
-from nstar.spec.catalog import BuiltInModel, BuiltInTask, by_kind
+from nstar.spec.losses import LOSSES
+from nstar.spec.plugins import MODELS, TASKS
 
 Schema = dict[str, Any]
 NOTE = "<!-- Written by `make docs`. Change the code, not this page. -->"
@@ -73,13 +74,14 @@ class Reference:
         return "\n\n".join([heading, about, *(["\n".join(rows)] if len(rows) > 2 else [])])
 
     def page(self) -> str:
-        tasks, models = (by_kind(union).values() for union in (BuiltInTask, BuiltInModel))
+        tasks, models, losses = (kinds.sections.values() for kinds in (TASKS, MODELS, LOSSES))
         remarks = {m.__name__: f"It takes {self.link(m.training_type.__name__)}." for m in models}
         groups = {
             "The sweep": ["Arm", "SampleRange", "Resources", "Scaled"],
             "Tasks": [task.__name__ for task in tasks],
             "Models": list(remarks),
             "Kinds of training": list(dict.fromkeys(m.training_type.__name__ for m in models)),
+            "Losses": [loss.__name__ for loss in losses],
         }
         placed = {"ScaledInteger"}.union(*groups.values())
         groups["Parts of the above"] = [name for name in self.sections if name not in placed]

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nstar.client import Client
     from nstar.errors import NstarError, SpecError
-    from nstar.plugins.registry import model, task
+    from nstar.plugins.registry import loss, model, task
     from nstar.results import Results
     from nstar.spec.sweep import SweepSpec
     from nstar.status import Status
@@ -26,6 +26,7 @@ _HOMES = {
     "Status": "nstar.status",
     "SweepSpec": "nstar.spec.sweep",
     "fit": "nstar.tables.fit",
+    "loss": "nstar.plugins.registry",
     "model": "nstar.plugins.registry",
     "task": "nstar.plugins.registry",
 }
@@ -38,6 +39,7 @@ __all__ = [
     "Status",
     "SweepSpec",
     "fit",
+    "loss",
     "model",
     "task",
 ]

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from nstar.plugins.manifest import PluginRef
 from nstar.spec.base import Device, Model, Task, Training
+from nstar.spec.kinds import Plugged
 
 NUMERICS = 1
 """Part of every trial's key. Raise it when a change alters the draws or results of all kinds."""
@@ -53,6 +55,16 @@ class Recipe:
             "numerics": [NUMERICS, self.task.numerics, self.model.numerics],
         }
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+    @property
+    def plugins(self) -> tuple[PluginRef, ...]:
+        """Those of its task, model and loss that are a user's."""
+        sections = (self.task, self.model, *dict(self.training).values())
+        return tuple(section.plugin for section in sections if isinstance(section, Plugged))
+
+    @property
+    def user_code(self) -> bool:
+        return bool(self.plugins)
 
     def seconds(self, n: int) -> float:
         """An estimate of one trial's time on one core."""

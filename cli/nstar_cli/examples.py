@@ -60,7 +60,7 @@ def examples(
 def schema(plugins: Plugins = None) -> None:
     """Print the JSON Schema of a spec, for an editor to complete and check against."""
     from nstar.plugins.loading import load_apart, sources
-    from nstar.spec.offers import spec_schema
+    from nstar.spec.catalog import spec_schema
 
-    offer = load_apart(sources(settings_with(plugins=plugins).plugins)).offer
+    offer = load_apart(sources(settings_with(plugins=plugins).plugins)).manifest
     print(json.dumps(spec_schema(offer), indent=2))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nstar.plugins.faults import PluginError
 from nstar.plugins.loading import Loaded, load
-from nstar.plugins.offer import Offer
+from nstar.plugins.manifest import PluginManifest
 
 
 def main(reply: str, *names: str) -> None:
@@ -14,7 +14,7 @@ def main(reply: str, *names: str) -> None:
     try:
         loaded = load(list(names))
     except PluginError as error:
-        loaded = Loaded(offer=Offer(fault=str(error)))
+        loaded = Loaded(manifest=PluginManifest(fault=str(error)))
     Path(reply).write_text(loaded.model_dump_json(), encoding="utf-8")
     os._exit(0)  # without waiting for threads that a plug-in may have started
 

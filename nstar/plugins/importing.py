@@ -6,7 +6,7 @@ Each bundle therefore keeps its own modules, and puts them in ``sys.modules`` wh
 
 import linecache
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -71,8 +71,13 @@ class _Importer(MetaPathFinder, Loader):
 _IMPORTERS: dict[str, _Importer] = {}
 
 
-def receive(bundle: Bundle) -> None:
-    """Keep a bundle until :func:`registered` asks for it. None of it runs yet."""
+def receive(code: Iterable[str]) -> None:
+    """Keep bundles, given as JSON, until :func:`registered` asks for them. None of it runs yet."""
+    for bundle in code:
+        _keep(Bundle.model_validate_json(bundle))
+
+
+def _keep(bundle: Bundle) -> None:
     known = _IMPORTERS.get(bundle.sha256)
     if known is None or known.bundle.modules != bundle.modules:  # the same code, but moved
         _IMPORTERS[bundle.sha256] = _Importer(bundle)
@@ -80,7 +85,7 @@ def receive(bundle: Bundle) -> None:
 
 def registrations(bundle: Bundle) -> list[Registration]:
     """Import a bundle, unless that has been done, and return what it registers."""
-    receive(bundle)
+    _keep(bundle)
     return _IMPORTERS[bundle.sha256].registrations()
 
 

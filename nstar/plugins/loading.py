@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from nstar.plugins.bundles import Bundle, gather, is_file_name, root_of
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import registrations
-from nstar.plugins.offer import Description, Offer
+from nstar.plugins.manifest import PluginEntry, PluginManifest
 from nstar.plugins.registry import REGISTERED, Registration, Role
 from nstar.plugins.signatures import describe
 
@@ -22,7 +22,7 @@ IMPORT_SECONDS = 300
 
 
 class Loaded(BaseModel, frozen=True):
-    offer: Offer = Offer()
+    manifest: PluginManifest = PluginManifest()
     bundles: tuple[Bundle, ...] = ()
 
 
@@ -47,7 +47,7 @@ def load(names: list[str]) -> Loaded:
     """Import the plug-ins into this process."""
     bundles = {bundle.sha256: bundle for bundle in map(gather, names)}
     seen: dict[tuple[Role, str], Registration] = {}
-    descriptions: list[Description] = []
+    descriptions: list[PluginEntry] = []
     for sha256, bundle in bundles.items():
         if not (found := registrations(bundle)):
             path = bundle.modules[bundle.entry].path
@@ -56,10 +56,12 @@ def load(names: list[str]) -> Loaded:
             # One plug-in may import another, which then registers the same lines again.
             first = seen.setdefault((registration.role, registration.kind), registration)
             if first is registration:
-                descriptions.append(describe(_unless_built_in(registration), sha256))
+                descriptions.append(describe(registration, sha256))
             elif first.place != registration.place:
                 raise registration.fault(f"is registered twice:\n  {first.place}")
-    return Loaded(offer=Offer(descriptions=tuple(descriptions)), bundles=tuple(bundles.values()))
+    return Loaded(
+        manifest=PluginManifest(descriptions=tuple(descriptions)), bundles=tuple(bundles.values())
+    )
 
 
 def load_apart(names: list[str]) -> Loaded:
@@ -82,28 +84,18 @@ def load_apart(names: list[str]) -> Loaded:
             message = f"importing {', '.join(names)} ended Python with code {ended.returncode}"
             raise PluginError(f"{message}\n{said}".strip())
         loaded = Loaded.model_validate_json(reply.read_bytes())
-    if loaded.offer.fault:
-        raise PluginError(loaded.offer.fault)
+    if loaded.manifest.fault:
+        raise PluginError(loaded.manifest.fault)
     return loaded
 
 
-def offered_here(setting: str) -> Offer:
+def manifest_here(setting: str) -> PluginManifest:
     """For specs read in Python: the named plug-ins, and any that were imported as usual."""
     imported = {(r.role, r.kind): describe(r, None) for r in REGISTERED}
-    return Offer(descriptions=(*load(sources(setting)).offer.descriptions, *imported.values()))
+    named = load(sources(setting)).manifest.descriptions
+    return PluginManifest(descriptions=(*imported.values(), *named))
 
 
 def _listed(setting: str) -> list[str]:
     parts = re.split(r"(?<!\\),", setting)  # a folder's name may hold a comma
     return [name for part in parts if (name := part.strip().replace(r"\,", ","))]
-
-
-def _unless_built_in(registration: Registration) -> Registration:
-    from nstar.spec import catalog
-    from nstar.spec.plugins import kinds_in
-
-    if registration.kind in kinds_in(
-        catalog.AnyModel if registration.role == "model" else catalog.AnyTask
-    ):
-        raise registration.fault("has the name of a built-in one; choose another")
-    return registration

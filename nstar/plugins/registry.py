@@ -1,21 +1,38 @@
-"""The decorators, and what they have registered in this process."""
+"""The decorators, and what they have registered in this process.
+
+Built-in models, tasks and losses use the same decorators, in the modules of :data:`PACKAGES`.
+"""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any, Literal, TypeVar
 
-from nstar.plugins.faults import SOURCE_FILES, PluginError, place_of
+from nstar.plugins.faults import SOURCE_FILES, PluginError, function_of, place_of
 
-Role = Literal["model", "task"]
-Definition = TypeVar("Definition", bound=Callable[..., Any])
+Role = Literal["model", "task", "loss"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+PACKAGES: dict[Role, str] = {
+    "task": "nstar_workers.tasks",
+    "model": "nstar_workers.models",
+    "loss": "nstar_workers.losses",
+}
+"""Whatever reads a spec imports their modules, but for those that start with `_`. So these
+import torch, scikit-learn, SciPy and pandas only inside functions."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Registration:
     role: Role
     kind: str
     definition: Callable[..., Any]
+    types: Mapping[str, Any] = field(default_factory=dict)
+    """Parameters' types, for a definition that is parted from the module that names them."""
 
     @property
     def place(self) -> str:
@@ -25,18 +42,34 @@ class Registration:
         return f"{self.role} {self.kind!r}"
 
     def fault(self, message: str) -> PluginError:
-        return PluginError(f"{self} {message}\n  {self.place}")
+        return PluginError(f"{self} {message}", f"  {self.place}")
 
 
 REGISTERED: list[Registration] = []
+"""Users' definitions, oldest first."""
+_BUILT_IN: dict[Role, dict[str, Registration]] = {role: {} for role in PACKAGES}
 
 
-def model(kind: str) -> Callable[[Definition], Definition]:
-    """Offer a function or class to specs as ``model: {kind: ...}``.
+@cache
+def built_in(role: Role) -> Mapping[str, Registration]:
+    """nstar's own definitions, by kind."""
+    for module in iter_modules(import_module(PACKAGES[role]).__path__):
+        if not module.name.startswith("_"):
+            import_module(f"{PACKAGES[role]}.{module.name}")
+    return dict(sorted(_BUILT_IN[role].items()))
 
-    It returns a ``torch.nn.Module`` that maps ``(batch, d)`` to ``(batch,)`` or ``(batch, 1)``, or
-    a scikit-learn estimator. nstar passes ``d`` and ``outputs`` if it has such parameters. Its
-    other parameters become fields of the spec.
+
+def defined_here(role: Role) -> dict[str, Registration]:
+    """The user's definitions in this process, by kind. A redefinition replaces the earlier one."""
+    return {found.kind: found for found in REGISTERED if found.role == role}
+
+
+def model(kind: str) -> Callable[[F], F]:
+    """PluginManifest a function or class to specs as ``model: {kind: ...}``.
+
+    It returns a ``torch.nn.Module`` that maps a batch of inputs to ``(batch,)`` or
+    ``(batch, outputs)``, or a scikit-learn estimator. nstar passes ``d``, ``shape`` (of one input)
+    and ``outputs`` if it has such parameters. Its other parameters become fields of the spec.
 
     >>> @model("mlp")
     ... def mlp(d: int, width: int = 16) -> "torch.nn.Module": ...
@@ -44,10 +77,10 @@ def model(kind: str) -> Callable[[Definition], Definition]:
     return _decorator("model", kind)
 
 
-def task(kind: str) -> Callable[[Definition], Definition]:
-    """Offer a function to specs as ``task: {kind: ...}``.
+def task(kind: str) -> Callable[[F], F]:
+    """PluginManifest a function to specs as ``task: {kind: ...}``.
 
-    It takes ``n``, ``d`` and ``rng``, and returns inputs ``(n, d)`` and noise-free targets
+    It takes ``n``, ``d`` and ``rng``, and returns inputs ``(n, ...)`` and noise-free targets
     ``(n,)``. ``rng`` draws inputs only: a random teacher comes from a parameter ``target_rng``,
     which is the same on every call for one d and seed. Its other parameters become fields of the
     spec. nstar scales the targets to variance 1 and adds the noise.
@@ -60,16 +93,37 @@ def task(kind: str) -> Callable[[Definition], Definition]:
     return _decorator("task", kind)
 
 
-def _decorator(role: Role, kind: str) -> Callable[[Definition], Definition]:
+def loss(kind: str) -> Callable[[F], F]:
+    """PluginManifest a torch function to specs as ``training: {loss: ...}``.
+
+    It takes predictions and labels of one shape, and returns a loss for each element or sample,
+    or their mean. nstar passes ``d`` if it has that parameter. Its other parameters become fields
+    of the spec.
+
+    >>> @loss("absolute")
+    ... def absolute(predicted, y):
+    ...     return (predicted - y).abs()
+    """
+    return _decorator("loss", kind)
+
+
+def _decorator(role: Role, kind: str) -> Callable[[F], F]:
     if not isinstance(kind, str) or not re.fullmatch(r"\w[\w.+-]{0,63}", kind):
         raise ValueError(
             f'write @nstar.{role}("name"), with a name of up to 64 letters, digits and "_.+-"'
         )
+    package = sys._getframe(2).f_globals.get("__package__")
 
-    def register(definition: Definition) -> Definition:
-        REGISTERED.append(Registration(role, kind, definition))
-        if code := getattr(definition, "__code__", None):
-            SOURCE_FILES.add(code.co_filename)
+    def register(definition: F) -> F:
+        registration = Registration(role, kind, definition)
+        if package == PACKAGES[role]:
+            _BUILT_IN[role][kind] = registration
+        elif kind in built_in(role):
+            raise registration.fault("has the name of a built-in one; choose another")
+        else:
+            REGISTERED.append(registration)
+            if code := getattr(function_of(definition), "__code__", None):
+                SOURCE_FILES.add(code.co_filename)
         return definition
 
     return register

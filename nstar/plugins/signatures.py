@@ -1,47 +1,55 @@
-"""From the signature of a registered definition to its description, and to its arguments."""
+"""From the signature of a registered definition to its spec fields, and to its arguments."""
 
 import inspect
 import json
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Literal
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from nstar.plugins.faults import function_of
-from nstar.plugins.offer import Description
+from nstar.plugins.manifest import PluginEntry, PluginRef, Product
 from nstar.plugins.registry import Registration
-from nstar.spec.fields import Section
-from nstar.spec.parameters import Stamp, field_type
 
-SUPPLIED = {"model": ("d", "outputs"), "task": ("n", "d", "rng", "target_rng")}
-"""Parameters that nstar fills in. The rest come from the spec."""
+SUPPLIED = {"model": ("d", "outputs"), "task": ("n", "d", "rng", "target_rng"), "loss": ("d",)}
+"""Parameters that nstar fills in, besides a model's ``shape`` and a loss's first two."""
 PROBE_DIMENSION = 16
 
 
-def describe(registration: Registration, sha256: str | None) -> Description:
-    signature = inspect.signature(registration.definition)
-    if registration.role == "task" and not {"n", "d", "rng"} <= signature.parameters.keys():
+def describe(registration: Registration, sha256: str | None) -> PluginEntry:
+    parameters = inspect.signature(registration.definition).parameters
+    if registration.role == "task" and not {"n", "d", "rng"} <= parameters.keys():
         raise registration.fault("must have the parameters n, d and rng")
+    if registration.role == "loss":
+        try:
+            inspect.signature(registration.definition).bind_partial("predicted", "y")
+        except TypeError:
+            raise registration.fault("must take two arguments, as in (predicted, y)") from None
     found = {name: _schema(registration, p) for name, p in _own(registration).items()}
     schemas = {name: schema for name, schema in found.items() if schema is not None}
-    stamp = Stamp(
-        sha256=sha256,
-        builds=_builds(registration) if registration.role == "model" else "task",
-        parameters=json.dumps(schemas, separators=(",", ":")),
+    return PluginEntry(
+        role=registration.role,
+        kind=registration.kind,
+        summary=inspect.cleandoc(registration.definition.__doc__ or ""),
+        ref=PluginRef(
+            sha256=sha256,
+            builds=_builds(registration) if registration.role == "model" else registration.role,
+            parameters=json.dumps(schemas, separators=(",", ":")),
+        ),
     )
-    summary = inspect.cleandoc(registration.definition.__doc__ or "")
-    return Description(role=registration.role, kind=registration.kind, summary=summary, stamp=stamp)
 
 
 def arguments(registration: Registration, values: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's values as the types that the definition declares, such as lists and enums."""
-    own = _own(registration)
     converted = {}
     for name, value in values.items():
         try:
-            adapter = TypeAdapter(_annotation(registration, own[name]))
+            adapter = TypeAdapter(type_of(registration, name))
             converted[name] = None if value is None else adapter.validate_python(value)
         except ValidationError as error:
             raise registration.fault(
@@ -50,17 +58,26 @@ def arguments(registration: Registration, values: Mapping[str, Any]) -> dict[str
     return converted
 
 
-def supplied(registration: Registration, **values: Any) -> dict[str, Any]:
-    """Those of the values that the definition has a parameter for."""
-    parameters = inspect.signature(registration.definition).parameters
-    return {name: value for name, value in values.items() if name in parameters}
+def type_of(registration: Registration, name: str) -> Any:
+    """A parameter's annotation, or else the type of its default."""
+    if name in registration.types:
+        return registration.types[name]
+    parameter = inspect.signature(registration.definition).parameters[name]
+    if parameter.annotation is not parameter.empty:
+        return _evaluated(registration, parameter.annotation)
+    default = parameter.default
+    if isinstance(default, list | tuple) and default:
+        item: Any = type(default[0])
+        return list[item] if isinstance(default, list) else tuple[item, ...]
+    return Any if default is None or default is parameter.empty else type(default)
 
 
 def _own(registration: Registration) -> dict[str, inspect.Parameter]:
+    parameters = list(inspect.signature(registration.definition).parameters.values())
     return {
-        name: parameter
-        for name, parameter in inspect.signature(registration.definition).parameters.items()
-        if name not in SUPPLIED[registration.role]
+        parameter.name: parameter
+        for parameter in parameters[2 if registration.role == "loss" else 0 :]
+        if parameter.name not in SUPPLIED[registration.role]
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
@@ -72,59 +89,80 @@ def _evaluated(registration: Registration, annotation: Any) -> Any:
     return eval(annotation, getattr(function_of(registration.definition), "__globals__", {}))
 
 
-def _annotation(registration: Registration, parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is not parameter.empty:
-        return _evaluated(registration, parameter.annotation)
-    default = parameter.default
-    if isinstance(default, list | tuple) and default:
-        item: Any = type(default[0])
-        return list[item] if isinstance(default, list) else tuple[item, ...]
-    return Any if default is None or default is parameter.empty else type(default)
-
-
 def _schema(registration: Registration, parameter: inspect.Parameter) -> dict[str, Any] | None:
     """None for one that a spec cannot set and need not, such as ``activation=nn.ReLU``."""
-    name = parameter.name
+    name, required = parameter.name, parameter.default is parameter.empty
     if name == "noise" and registration.role == "task":
         raise registration.fault("cannot take noise: it returns clean targets, and nstar adds it")
-    if name in ("kind", "plugin") or name.startswith(("_", "model_")) or hasattr(Section, name):
+    reserved = name in ("kind", "plugin", "at") or hasattr(BaseModel, name)
+    if reserved or name.startswith(("_", "model_")):
         raise registration.fault(f"cannot have a parameter called {name!r}; rename it")
     try:
-        schema = TypeAdapter(_annotation(registration, parameter)).json_schema()
+        schema = TypeAdapter(type_of(registration, name)).json_schema()
         schema = _inlined(schema, schema.pop("$defs", {}))
-        if parameter.default is not parameter.empty:
+        if not required:
             schema["default"] = to_jsonable_python(parameter.default)
-        field_type(schema)
     except (PydanticUserError, PydanticSerializationError, NameError, TypeError, RecursionError):
-        if parameter.default is not parameter.empty:
-            return None
+        schema = None
+    # With a default, or with a type that no shape has, it is a setting of the model's own.
+    asks_for_shape = (registration.role, name) == ("model", "shape") and required
+    if asks_for_shape and (not schema or schema.get("type") == "array"):
+        return None
+    if required and schema is None:
         raise registration.fault(
             f"has a parameter {name!r} that a spec cannot set. Give it a default, or annotate it "
             "as int, float, bool, str, a Literal or an Enum, or as a list, tuple or union of those"
-        ) from None
+        )
     return schema
 
 
 def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
+    """Raises ``TypeError`` for a mapping, which no field can be."""
     if isinstance(schema, list):
         return [_inlined(item, definitions) for item in schema]
     if not isinstance(schema, dict):
         return schema
     if "$ref" in schema:
         return _inlined(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    if schema.get("type") == "object":
+        raise TypeError(schema)
     return {key: _inlined(value, definitions) for key, value in schema.items() if key != "title"}
 
 
-def _builds(registration: Registration) -> Literal["module", "estimator"]:
+@lru_cache(maxsize=256)
+def _builds(registration: Registration) -> Product:
     """Told from the class, from the return annotation, or else from one that is built."""
     definition = registration.definition
+    signature = inspect.signature(definition)
     built: Any = definition
     # What goes wrong here is reported by a worker, which has the spec's own d and fields.
     with suppress(Exception):
         if not isinstance(definition, type):
-            built = _evaluated(registration, inspect.signature(definition).return_annotation)
-    with suppress(Exception):
-        if not isinstance(built, type) or built in (inspect.Signature.empty, object, Any):
-            built = type(definition(**supplied(registration, d=PROBE_DIMENSION, outputs=1)))
+            built = signature.return_annotation
+            built = _evaluated(registration, built)
+    if isinstance(built, str) and built.endswith(("nn.Module", "BaseEstimator")):
+        return "module" if built.endswith("Module") else "estimator"
+    if not isinstance(built, type) or built in (inspect.Signature.empty, object, Any):
+        given: dict[str, Any] = {"d": PROBE_DIMENSION, "outputs": 1}
+        if "shape" in signature.parameters and not _schema(
+            registration, _own(registration)["shape"]
+        ):
+            given["shape"] = (PROBE_DIMENSION,)
+        with suppress(Exception), global_generators_kept():
+            built = type(
+                definition(**{k: v for k, v in given.items() if k in signature.parameters})
+            )
     fits = hasattr(built, "fit") or hasattr(built, "get_params")
     return "estimator" if fits and not hasattr(built, "forward") else "module"
+
+
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    """Afterwards, the global generators of Python, NumPy and torch are as they were."""
+    with ExitStack() as after:
+        after.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            after.callback(numpy.random.set_state, numpy.random.get_state())
+        if torch := sys.modules.get("torch"):
+            after.callback(torch.set_rng_state, torch.get_rng_state())
+        yield

@@ -5,24 +5,54 @@ for every submission, so they must be quick, and must not allocate in proportion
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from nstar.errors import Problem
+from nstar.plugins.registry import Role
 from nstar.spec.fields import FollowsD, NonNegative, Section
 
 Device = Literal["cpu", "cuda"]
 
 
-class Task(Section):
+class KindSection(Section):
+    """A task, model or loss: a section whose ``kind`` names a registered definition."""
+
+    role: ClassVar[Role]
+
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    """What a task's samples are. Learners, metrics and the coding of labels follow from it."""
+
+    shape: tuple[int, ...]
+    """Of one input."""
+    dtype: Literal["float32", "int64"] = "float32"
+    """Of the inputs, as a module gets them. Floats may be drawn at a higher precision."""
+    classes: int | None = None
+
+    @property
+    def target(self) -> Literal["amount", "binary", "multiclass"]:
+        return "amount" if not self.classes else "binary" if self.classes == 2 else "multiclass"
+
+    @property
+    def outputs(self) -> int:
+        """Columns of the labels: one for each class, if there are more than two."""
+        return self.classes if self.classes and self.classes > 2 else 1
+
+
+class Task(KindSection):
     """An input law and a target."""
 
+    role: ClassVar[Role] = "task"
     numerics: ClassVar[int] = 1
     """Part of every trial's key. Raise it when a change alters the data that this task draws."""
 
-    kind: str
     noise: Annotated[NonNegative, Field(le=1e6), FollowsD()] = 0.0
     """The standard deviation of the label noise, relative to the target's."""
 
@@ -37,17 +67,21 @@ class Task(Section):
         """
         return self
 
+    def class_count(self) -> int | None:
+        """None where the target is an amount."""
+        return None
+
+    def signature(self, d: int) -> Signature:
+        """A worker corrects the inputs' shape and dtype for a task that does not declare them."""
+        return Signature(shape=(d,), classes=self.class_count())
+
     def metric(self) -> str:
         """The name of what ``test_error`` measures."""
-        return "relative_mse"
+        return "error_rate" if self.class_count() else "relative_mse"
 
     def notices(self, data_folder: Path) -> tuple[str, ...]:
         """Sentences on how the task's files were read, shown once at submission."""
         return ()
-
-    def outputs(self) -> int:
-        """Columns of the labels: more than one for more than two classes."""
-        return 1
 
     def has_validation(self) -> bool:
         """Whether there are held-out samples, apart from the test set, for an oracle."""
@@ -79,16 +113,15 @@ class Training(Section):
         return ()
 
 
-class Model(Section):
+class Model(KindSection):
     """A family of functions."""
 
+    role: ClassVar[Role] = "model"
     numerics: ClassVar[int] = 1
     """Part of every trial's key. Raise it when a change alters this model's results."""
     training_type: ClassVar[type[Training]] = Training
     whole_curve: ClassVar[bool] = False
     """Whether one fit serves every n, so that a job should hold all the n of a seed."""
-
-    kind: str
 
     def problems(self, d: int) -> Iterator[Problem]:
         """Why this model is impossible at d. An empty path blames d itself."""

@@ -1,30 +1,83 @@
-"""Every kind of task, model and training that a spec can name."""
+"""The tasks, models and losses on offer, described for users, their programs and their editors."""
 
-from typing import Annotated, get_args
+import inspect
+from typing import Any
 
-from pydantic import Field
-
-from nstar.spec.base import Training
-from nstar.spec.conv_kernels import ConvKernel
-from nstar.spec.fields import Section
-from nstar.spec.image_kernels import ImageKernel
-from nstar.spec.kernel_tasks import Images, Interaction, Invariant, Local
-from nstar.spec.kernels import Kernel
-from nstar.spec.linear import Linear
-from nstar.spec.networks import Cnn, Fcn, Lcn
-from nstar.spec.plugins import OrPlugin
-from nstar.spec.ridge import RidgeTraining
-from nstar.spec.table import TableTask
-from nstar.spec.tasks import Separation, Sparse
-from nstar.spec.training import GradientTraining
-
-BuiltInTask = Separation | Sparse | Invariant | Local | Interaction | Images | TableTask
-BuiltInModel = Cnn | Lcn | Fcn | Linear | Kernel | ConvKernel | ImageKernel
-
-AnyTask = Annotated[BuiltInTask, Field(discriminator="kind"), OrPlugin("task")]
-AnyModel = Annotated[BuiltInModel, Field(discriminator="kind"), OrPlugin("model")]
-AnyTraining = GradientTraining | RidgeTraining | Training
+from nstar.plugins.manifest import PluginEntry, PluginManifest
+from nstar.spec.base import KindSection, Model
+from nstar.spec.kinds import Kinds
+from nstar.spec.losses import LOSSES
+from nstar.spec.parameters import parameter_section
+from nstar.spec.plugins import MODELS, TASKS
+from nstar.spec.sweep import SweepSpec
+from nstar.status import Reply
 
 
-def by_kind(union: object) -> dict[str, type[Section]]:
-    return {get_args(c.model_fields["kind"].annotation)[0]: c for c in get_args(union)}
+class Kind(Reply):
+    description: str
+    plugin: bool = False
+    fields: dict[str, Any]
+    """The JSON Schema of its section of a spec."""
+    training: dict[str, Any] | None = None
+    """For a model, the JSON Schema of the `training` that goes with it."""
+
+
+class Catalog(Reply):
+    tasks: dict[str, Kind]
+    models: dict[str, Kind]
+    losses: dict[str, Kind]
+
+
+def catalog(plugins: PluginManifest) -> Catalog:
+    tasks, models, losses = (_described(kinds, plugins) for kinds in (TASKS, MODELS, LOSSES))
+    return Catalog(tasks=tasks, models=models, losses=losses)
+
+
+def spec_schema(plugins: PluginManifest) -> dict[str, Any]:
+    """The JSON Schema of a spec that may name these plug-ins."""
+    schema = SweepSpec.model_json_schema()
+    definitions, arm = schema["$defs"], schema["$defs"]["Arm"]["properties"]
+    schema["properties"]["$schema"] = {"type": "string"}
+    loss_name, loss = definitions["GradientTraining"]["properties"]["loss"]["anyOf"]
+    loss_name["enum"] += plugins.kinds("loss")
+    unions = {
+        "task": [schema["properties"]["task"], arm["task"]["anyOf"][0]],
+        "model": [arm["model"]],
+        "loss": [loss],
+    }
+    for entry in plugins.descriptions:
+        own = _schema(entry)
+        definitions |= own.pop("$defs", {})
+        for union in unions[entry.role]:
+            union["oneOf"].append(own)
+            union.pop("discriminator", None)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _described(kinds: Kinds, plugins: PluginManifest) -> dict[str, Kind]:
+    return {
+        kind: Kind(
+            description=inspect.getdoc(section) or "",
+            fields=section.model_json_schema(),
+            training=_training(section),
+        )
+        for kind, section in kinds.sections.items()
+    } | {
+        kind: Kind(
+            description=entry.summary,
+            plugin=True,
+            fields=_schema(entry),
+            training=_training(kinds.plugged[entry.ref.builds]),
+        )
+        for kind, entry in plugins.of(kinds.role).items()
+    }
+
+
+def _training(section: type[KindSection]) -> dict[str, Any] | None:
+    return section.training_type.model_json_schema() if issubclass(section, Model) else None
+
+
+def _schema(entry: PluginEntry) -> dict[str, Any]:
+    section = parameter_section(entry.role, entry.kind, entry.ref.parameters)
+    about = {"description": entry.summary, "x-plugin-sha256": entry.ref.sha256}
+    return section.model_json_schema() | about

@@ -167,14 +167,11 @@ class Images(Task):
         if (left := self.most_samples()) is not None and left < 1:
             yield Problem("test_rows", f"leaves none of the {self.rows} images for training")
 
-    def metric(self) -> str:
-        return "error_rate"
+    def class_count(self) -> int:
+        return self.classes or 2
 
     def has_validation(self) -> bool:
         return self.validation_rows > 0
-
-    def outputs(self) -> int:
-        return self.classes if self.classes and self.classes > 2 else 1
 
     def most_test_samples(self) -> int | None:
         return (self.held_out_rows() or self.own_test_rows) if self.rows else self.test_rows

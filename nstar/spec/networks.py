@@ -98,8 +98,8 @@ class Network(Model):
         if training.engine not in fits:
             message = f"{training.engine} cannot train this model; use one of {', '.join(fits)}"
             yield Problem("training.engine", message)
-        if task.outputs() > 1:
-            message = f"{self.kind} has one output, but the task has {task.outputs()} classes"
+        if (outputs := task.signature(d).outputs) > 1:
+            message = f"{self.kind} has one output, but the task has {outputs} classes"
             yield Problem("model.kind", f"{message}; use linear, a kernel or a plug-in")
         if training.halving is not None and training.restarts == 1:
             yield Problem(

@@ -1,4 +1,4 @@
-"""A plug-in's parameters as spec fields, built from their JSON schemas without its code."""
+"""A definition's parameters as spec fields, built from their JSON schemas without its code."""
 
 import json
 import operator
@@ -25,31 +25,26 @@ _NAMES = {
 _UNTYPED = {"anyOf": [{"type": name} for name in ("boolean", "integer", "number", "string")]}
 
 
-class Stamp(Section):
-    """What a spec records of a plug-in at submission, so that it can be read again without it."""
-
-    sha256: str | None = None
-    """The hash of the code. If it is given, the plug-in must match."""
-    builds: Literal["module", "estimator", "task"]
-    """What the plug-in's definition makes."""
-    parameters: str = "{}"
-    """The JSON schema of each parameter, as JSON."""
-
-
 @lru_cache(maxsize=256)
 def parameter_section(role: str, kind: str, parameters: str) -> type[Section]:
     """The section that a spec writes for this plug-in."""
+    noise = Task.model_fields["noise"]
+    shared: dict[str, Any] = {"noise": (noise.annotation, noise)} if role == "task" else {}
+    return create_model(kind, __base__=Section, **shared, **parameter_fields(kind, parameters))
+
+
+def parameter_fields(kind: str, parameters: str) -> dict[str, Any]:
+    """Arguments for ``create_model``."""
     fields: dict[str, Any] = {"kind": (Literal[kind], ...)}
     for name, schema in json.loads(parameters).items():
         default = schema.get("default", ...)
         # A default passes through the type too, so that writing it out gives the same trials.
         about = Field(default, description=schema.get("description"), validate_default=True)
         fields[name] = (field_type(schema) | None if default is None else field_type(schema), about)
-    return create_model(kind, __base__=Task if role == "task" else Section, **fields)
+    return fields
 
 
 def field_type(schema: Mapping[str, Any]) -> Any:
-    """Raises ``TypeError`` for a schema that no spec field can have."""
     kind = schema.get("type")
     if "enum" in schema or "const" in schema:
         return Literal[tuple(schema.get("enum") or [schema["const"]])]
@@ -69,9 +64,7 @@ def field_type(schema: Mapping[str, Any]) -> Any:
     if kind == "array":
         items: Any = field_type(schema.get("items", {}))
         return Annotated[tuple[items, ...], _limits(schema, _LENGTHS)]
-    if kind is None:
-        return field_type(_UNTYPED)
-    raise TypeError(kind)
+    return field_type(_UNTYPED)
 
 
 def _limits(schema: Mapping[str, Any], names: Mapping[str, str]) -> Any:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,10 +21,9 @@ from pydantic import (
 
 from nstar.errors import InputError, Problem, SpecError
 from nstar.estimates import plain
-from nstar.plugins.offer import Offer
+from nstar.plugins.manifest import PluginManifest
 from nstar.spec.axis import SECTIONS, Axis
 from nstar.spec.base import Device, Model, Task, Training
-from nstar.spec.catalog import AnyModel, AnyTask, AnyTraining
 from nstar.spec.errors import abridged, problems_in, validated
 from nstar.spec.fields import (
     Count,
@@ -38,6 +37,7 @@ from nstar.spec.fields import (
     distinct,
     one_or_list,
 )
+from nstar.spec.plugins import AnyModel, AnyTask, AnyTraining, training_types
 from nstar.trials import Recipe
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Arm(Section):
         # When the model is at fault, the training is judged as whichever kind it is closest to.
         model = info.data.get("model")
         errors = []
-        for kind in [model.training_type] if model else get_args(AnyTraining):
+        for kind in [model.training_type] if model else training_types():
             try:
                 return kind.model_validate({} if value is None else value, context=info.context)
             except ValidationError as error:
@@ -156,7 +156,7 @@ class SweepSpec(Section):
         source: bytes | str,
         *,
         settings: "Settings | None" = None,
-        plugins: Offer | None = None,
+        plugins: PluginManifest | None = None,
     ) -> Self:
         """Read YAML or JSON. Raises :class:`nstar.SpecError`, naming every faulty field.
 

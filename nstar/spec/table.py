@@ -78,7 +78,7 @@ class TableTask(Task):
     def problems(self, d: int) -> Iterator[Problem]:
         if self.target in (self.features or ()):
             yield Problem("features", f"holds the target, {self.target!r}")
-        if self.noise and self.metric() == "error_rate":
+        if self.noise and self.class_count():
             yield Problem("noise", "cannot be added to classes; remove it")
         if self.shape and self.default_test_samples() > self.shape.rows - 2:
             message = f"leaves nothing to train on: the file has {self.shape.rows} usable rows"
@@ -94,13 +94,12 @@ class TableTask(Task):
     def notices(self, data_folder: Path) -> tuple[str, ...]:
         return tuple(f"{self.file}: {note}" for note in self._surveyed(data_folder)[2])
 
-    def metric(self) -> str:
-        classes = self.shape.classes if self.shape else self.classify
-        return "error_rate" if classes else "noisy_mse"
+    def class_count(self) -> int | None:
+        # Until the file is read, all that is known is that there are at least two.
+        return self.shape.classes if self.shape else 2 if self.classify else None
 
-    def outputs(self) -> int:
-        classes = self.shape.classes if self.shape else None
-        return classes if classes and classes > 2 else 1
+    def metric(self) -> str:
+        return super().metric() if self.class_count() else "noisy_mse"
 
     def has_validation(self) -> bool:
         return False

@@ -17,6 +17,7 @@ from nstar.spec.fields import (
     Section,
     one_or_list,
 )
+from nstar.spec.losses import DEFAULT_LOSS, AnyLoss
 
 LearningRates = Annotated[
     Annotated[PositiveOfD, Tag("<one>")]
@@ -35,10 +36,12 @@ class Halving(Section):
 
 
 class GradientTraining(Training):
-    """Minibatch descent on half the squared error."""
+    """Minibatch gradient descent."""
 
     gradient_trained: ClassVar[bool] = True
 
+    loss: AnyLoss = DEFAULT_LOSS
+    """A name, or `{kind: name, ...}` with its fields. `mse` is half the squared error."""
     optimizer: Literal["adam", "sgd"] = "adam"
     """As in torch, with its default betas and epsilon for Adam."""
     lr: LearningRates = 0.01

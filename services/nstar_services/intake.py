@@ -9,7 +9,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from nstar.errors import NotFoundError, SpecError
 from nstar.plans import Plan, make_plan
-from nstar.plugins.offer import Offer
+from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
 from nstar.spec.admission import Admitted, admit
 from nstar.spec.sweep import SweepSpec
@@ -24,7 +24,7 @@ def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
     """The spec, checked against the plug-ins on offer without importing any."""
     # Only a spec that may need it waits for an edited plug-in to be read again.
     try:
-        spec = SweepSpec.parse(source, settings=settings, plugins=Offer())
+        spec = SweepSpec.parse(source, settings=settings, plugins=PluginManifest())
     except SpecError as error:
         if not any(problem.path.endswith(".kind") for problem in error.problems):
             raise

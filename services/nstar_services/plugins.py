@@ -17,9 +17,8 @@ from pydantic import BaseModel
 from nstar.plugins.bundles import gather
 from nstar.plugins.faults import PluginError
 from nstar.plugins.loading import Loaded, load_apart, sources
-from nstar.plugins.offer import Offer
+from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
-from nstar.spec.plugins import Plugged
 from nstar.trials import Recipe
 from nstar_services.store import Store
 
@@ -41,16 +40,18 @@ class _Watched(BaseModel):
         return on_this_host and any(_digest(path) != was for path, was in self.files.items())
 
 
-def published(store: Store) -> Offer:
-    return Offer.model_validate_json(store.published("plugins") or "{}")
+def published(store: Store) -> PluginManifest:
+    return PluginManifest.model_validate_json(store.published("plugins") or "{}")
 
 
-def on_offer(store: Store) -> Offer:
+def on_offer(store: Store) -> PluginManifest:
     """What a spec may name. Just after an edit, this waits for the dispatcher to read it."""
     deadline = time.monotonic() + RELOAD_SECONDS
     while _watched(store).edited():
         if time.monotonic() > deadline:
-            return Offer(fault="A plug-in was edited, and no dispatcher has read it again yet")
+            return PluginManifest(
+                fault="A plug-in was edited, and no dispatcher has read it again yet"
+            )
         time.sleep(POLL_SECONDS / 5)
     return published(store)
 
@@ -62,16 +63,22 @@ def publish(store: Store, settings: Settings) -> None:
         # Nothing watches what an earlier run offered, so it may be out of date.
         store.publish("plugins/watched", "{}")
     _publish(
-        store, load_apart(sources(settings.plugins)), kept=published(store) if live else Offer()
+        store,
+        load_apart(sources(settings.plugins)),
+        kept=published(store) if live else PluginManifest(),
     )
+
+
+def publish_here(store: Store, settings: Settings) -> PluginManifest:
+    """What a spec that this process submits may name, with the code put where workers find it."""
+    publish(store, settings)
+    return on_offer(store)
 
 
 def code_for(store: Store, recipe: Recipe) -> tuple[str, ...]:
     """What a worker needs in order to run the recipe's plug-ins."""
-    sections: tuple[object, ...] = (recipe.task, recipe.model)
-    hashes = {section.plugin.sha256 for section in sections if isinstance(section, Plugged)}
     found = []
-    for sha256 in hashes:
+    for sha256 in dict.fromkeys(ref.sha256 for ref in recipe.plugins):
         # A worker says which code it lacks, as it does for any other fault in a plug-in.
         with suppress(LookupError):
             found.append(_code(store, sha256))
@@ -115,17 +122,19 @@ class Watcher:
             loaded = load_apart(self._sources)
         except PluginError as error:
             log.error("%s", error)
-            loaded = Loaded(offer=Offer(fault=f"The plug-ins did not load: {error}"))
-        _publish(self._store, loaded, kept=Offer())
+            loaded = Loaded(manifest=PluginManifest(fault=f"The plug-ins did not load: {error}"))
+        _publish(self._store, loaded, kept=PluginManifest())
         self._store.publish("plugins/watched", watched.model_dump_json())
         self._watched = watched
 
 
-def _publish(store: Store, loaded: Loaded, *, kept: Offer) -> None:
+def _publish(store: Store, loaded: Loaded, *, kept: PluginManifest) -> None:
     for bundle in loaded.bundles:
         store.publish(f"plugins/{bundle.sha256}", bundle.model_dump_json())
-    newest = {(d.role, d.kind): d for d in (*kept.descriptions, *loaded.offer.descriptions)}
-    offer = Offer(descriptions=tuple(newest.values()), fault=loaded.offer.fault or kept.fault)
+    newest = {(d.role, d.kind): d for d in (*kept.descriptions, *loaded.manifest.descriptions)}
+    offer = PluginManifest(
+        descriptions=tuple(newest.values()), fault=loaded.manifest.fault or kept.fault
+    )
     store.publish("plugins", offer.model_dump_json())
 
 

@@ -13,8 +13,9 @@ from nstar.plugins.bundles import gather
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import registered
 from nstar.plugins.loading import absolute, load, load_apart, sources
-from nstar.plugins.offer import Offer
+from nstar.plugins.manifest import PluginManifest
 from nstar.plugins.signatures import arguments
+from nstar.spec.catalog import catalog
 from nstar.spec.sweep import SweepSpec
 from tests.support.plugins import LINEAR_TASK, line_of, spec_text, spec_with, write
 
@@ -91,8 +92,7 @@ def test_an_unknown_kind_is_compared_with_the_plugins_too(rich):
 
 
 def test_the_catalog_schema_has_the_fields_and_their_bounds(rich):
-    (description,) = load([str(rich)]).offer.of("model")
-    schema = description.json_schema()
+    schema = catalog(load([str(rich)]).manifest).models["rich"].fields
     assert schema["description"] == "A model with many fields."
     assert schema["required"] == ["kind", "depth"]
     assert schema["properties"]["depth"]["description"] == "Layers."
@@ -116,10 +116,10 @@ def test_a_stored_spec_reloads_with_no_plugin_present(rich):
 def test_a_stamp_cannot_name_code_that_is_not_on_offer(rich):
     saved = spec_with(rich, {"kind": "rich", "depth": 2}).to_yaml()
     with pytest.raises(SpecError, match="unknown kind 'rich'"):
-        SweepSpec.parse(saved, plugins=Offer())
+        SweepSpec.parse(saved, plugins=PluginManifest())
     rich.write_text(rich.read_text() + "# edited\n")
     with pytest.raises(SpecError, match=r"model\.plugin: the code of 'rich' has changed"):
-        SweepSpec.parse(saved, plugins=load([str(rich)]).offer)
+        SweepSpec.parse(saved, plugins=load([str(rich)]).manifest)
 
 
 def test_the_key_follows_the_code_and_the_fields_but_not_how_they_are_saved(rich, tmp_path):
@@ -171,13 +171,13 @@ def test_a_module_in_the_working_directory_is_found_from_another(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     setting = absolute(" lab.tasks, my tasks.py,")
     monkeypatch.chdir(tmp_path.parent)
-    assert [d.kind for d in load(sources(setting)).offer.descriptions] == ["plane", "flat"]
+    assert [d.kind for d in load(sources(setting)).manifest.descriptions] == ["plane", "flat"]
 
 
 def test_the_working_directory_may_have_a_comma_in_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "Doe, Jo", LINEAR_TASK).parent)
     setting = absolute(absolute("mine.py"))
-    assert [d.kind for d in load(sources(setting)).offer.descriptions] == ["plane"]
+    assert [d.kind for d in load(sources(setting)).manifest.descriptions] == ["plane"]
 
 
 @pytest.mark.parametrize(
@@ -205,10 +205,10 @@ def test_a_definition_in_this_process_serves_specs_read_in_it():
     def nearby(n, d, rng, power=2): ...
 
     try:
-        spec = SweepSpec.parse(spec_text({"kind": "linear"}, task={"kind": "nearby"}))
+        spec = SweepSpec.parse(spec_text({"kind": "linear"}, task={"kind": "nearby", "power": 3}))
     finally:
         registry.REGISTERED.pop()
-    assert spec.task.arguments == {"power": 2}
+    assert spec.task.arguments == {"power": 3}
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_a_name_that_leads_to_no_plugin_is_refused(tmp_path):
 
 def test_loading_apart_imports_nothing_here_and_survives_a_crash(tmp_path):
     path = write(tmp_path, "print('chatter')\n", LINEAR_TASK, name="apart.py")
-    assert [d.kind for d in load_apart([str(path)]).offer.descriptions] == ["plane"]
+    assert [d.kind for d in load_apart([str(path)]).manifest.descriptions] == ["plane"]
     assert "nstar_plugin_apart" not in sys.modules
     with pytest.raises(PluginError, match="ended Python with code 7"):
         load_apart([str(write(tmp_path, "import os\nos._exit(7)"))])

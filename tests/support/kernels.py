@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from nstar.spec.catalog import AnyModel, AnyTask
 from nstar.spec.groups import AnyGroup
 from nstar.spec.kappas import AnyKappa
+from nstar.spec.plugins import AnyModel, AnyTask
 from nstar.spec.ridge import RidgeTraining
 from nstar.trials import Recipe
 from nstar_workers.kernels.learner import build_kernel

@@ -40,7 +40,7 @@ class Lab:
         return self._stack.enter_context(started)
 
     def submit(self, spec):
-        return self.store.submit(SweepSpec.parse(json.dumps(spec), plugins=_probe().offer)).id
+        return self.store.submit(SweepSpec.parse(json.dumps(spec), plugins=_probe().manifest)).id
 
     def until(self, sweep_id, condition):
         """The first status that meets the condition."""

@@ -37,4 +37,4 @@ def spec_text(model, *, task=None, training=None, **fields):
 
 
 def spec_with(path, model, **fields):
-    return SweepSpec.parse(spec_text(model, **fields), plugins=load([str(path)]).offer)
+    return SweepSpec.parse(spec_text(model, **fields), plugins=load([str(path)]).manifest)

@@ -13,7 +13,7 @@ from nstar import SpecError, SweepSpec, image_files
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.trials import Job
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import run_job
 
 PIXELS = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
@@ -62,8 +62,12 @@ def write_cifar(folder, version):
 
 
 def assert_serves_the_images(recipe):
-    source = catalog.source(recipe, 0)
-    assert (recipe.task.most_samples(), recipe.test_samples, recipe.task.outputs()) == (20, 10, 10)
+    source = Dataset(recipe, 0)
+    assert (recipe.task.most_samples(), recipe.test_samples, source.signature.outputs) == (
+        20,
+        10,
+        10,
+    )
     for (x, y), rows in ((source.train(20), slice(0, 20)), (source.test(10), slice(20, 30))):
         served = sorted(zip(x.tolist(), y.argmax(axis=1), strict=True))
         expected = zip((PIXELS[rows].reshape(len(x), -1) / 255).tolist(), LABELS[rows], strict=True)
@@ -91,19 +95,19 @@ def test_held_out_images_are_never_trained_on_and_training_sets_nest(folder):
     recipe = admitted(
         "a.npz", 3072, more="validation_rows: 5, noise: 0.1", training="{ridge: oracle}"
     )
-    source, most = catalog.source(recipe, 0), recipe.task.most_samples()
+    source, most = Dataset(recipe, 0), recipe.task.most_samples()
     parts = source.train(most), source.test(100), source.validation(100)
     assert [len(part.x) for part in parts] == [18, 7, 5]
     assert len({row.tobytes() for part in parts for row in part.x}) == 30
     assert all((a == b[:4]).all() for a, b in zip(source.train(4), parts[0], strict=True))
     assert set(parts[1].y) == {-1, 1}
-    assert not np.array_equal(catalog.source(recipe, 1).test(7).x, parts[1].x)
+    assert not np.array_equal(Dataset(recipe, 1).test(7).x, parts[1].x)
 
 
 def test_a_smaller_d_shrinks_the_same_images(folder):
     np.savez(folder / "a.npz", x=PIXELS, y=LABELS)
     whole, halved, thirds = (
-        catalog.source(admitted("a.npz", 3 * s * s), 0).train(5).x for s in (32, 16, 3)
+        Dataset(admitted("a.npz", 3 * s * s), 0).train(5).x for s in (32, 16, 3)
     )
     assert np.allclose(
         halved.reshape(5, 16, 16, 3), whole.reshape(5, 16, 2, 16, 2, 3).mean(axis=(2, 4))

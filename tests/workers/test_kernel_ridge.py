@@ -10,7 +10,7 @@ from sklearn.kernel_ridge import KernelRidge
 
 from nstar.spec.ridge import RIDGE_GRID, VALIDATION_SAMPLES
 from nstar.trials import Job
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
 from nstar_workers.kernels import cholesky, curve
 from nstar_workers.kernels import gram as tiles
 from nstar_workers.kernels.learner import build_kernel, run
@@ -87,7 +87,7 @@ def test_leave_one_out_agrees_with_refitting():
 @pytest.mark.parametrize("rule", ["loo", "oracle", 0.02])
 def test_a_trial_reports_what_scikit_learn_finds_under_the_same_rule(rule):
     arm = recipe(TASK, CYCLIC, 5, ridge=rule)
-    source = catalog.source(arm, 3)
+    source = Dataset(arm, 3)
     test, validation = source.test(arm.test_samples), source.validation(VALIDATION_SAMPLES)
     ridges = np.diag(gram(CYCLIC, source.train(64).x)).mean() * np.array(RIDGE_GRID)
     for record in trials(arm, [45, 12, 70], seed=3):
@@ -147,7 +147,7 @@ def test_a_ridge_that_cannot_be_factorised_is_raised_and_reported():
     within, *beyond = trials(arm, [6, 7, 30])
     assert (within.extras["ridge"], within.extras["failed_ridges"], within.train_error) == (0, 0, 0)
     for record in beyond:
-        x, y = catalog.source(arm, 0).train(record.n)
+        x, y = Dataset(arm, 0).train(record.n)
         assert record.extras["failed_ridges"] >= 1
         assert 0 < record.extras["ridge"] < 1e-7
         assert record.train_error == pytest.approx(

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
+from nstar_workers.definitions import Definition
 from tests.support.kernels import group, model, recipe, task
 
 TASKS = [
@@ -24,7 +25,7 @@ TASKS = [
 
 
 def source(task, d, seed=0):
-    return catalog.source(recipe(task, model("kernel"), d), seed)
+    return Dataset(recipe(task, model("kernel"), d), seed)
 
 
 @pytest.mark.parametrize(("spec", "d"), TASKS)
@@ -41,7 +42,8 @@ def target(spec, d, seed=0):
         def __init__(self, x):
             self.standard_normal = lambda shape: x.reshape(shape)
 
-    return lambda x: source(spec, d, seed).law(len(x), Given(x)).y
+    drawn = Definition(recipe(spec, model("kernel"), d).task, d)(root_seed=0, seed=seed)
+    return lambda x: drawn.law(len(x), Given(x)).y
 
 
 @pytest.mark.parametrize("shape", ["polynomial", "rough"])

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cachetools import LRUCache
 
 from nstar.errors import InputError
 from nstar.trials import Job
-from nstar_workers import catalog, datasets
+from nstar_workers import datasets
+from nstar_workers.datasets import Dataset
 from nstar_workers.engines import choice
 from nstar_workers.networks import learner
 from nstar_workers.networks.net import Net
-from nstar_workers.tasks.source import Samples
 from tests.support.networks import SQUARE_CNN, recipe, trials
 
 SHORTCUTS = [
@@ -72,7 +73,7 @@ def test_a_result_does_not_depend_on_how_trials_are_grouped(shortcut, monkeypatc
     assert [(record.n, record.seed) for record in together] == list(asked)
     assert len({record.test_error for record in together}) == len(asked)
 
-    monkeypatch.setattr(datasets, "_CACHE", datasets.SampleCache(0))
+    monkeypatch.setattr(datasets, "_CACHE", LRUCache(0))
     alone = [learner.run(Job(recipe=given, trials=(trial,)))[0] for trial in asked]
     assert list(map(measured, alone)) == together
     monkeypatch.setitem(learner.GROUP_BYTES, "cpu", 80_000)
@@ -113,7 +114,7 @@ def test_the_lowest_training_objective_is_kept(estimator, calls):
     bound, cap = estimator.get("output_bound", np.inf), estimator.get("loss_bound", np.inf)
     best_on_test = []
     for record, params in zip(records, candidates, strict=True):
-        source, nets = catalog.source(given, record.seed), [Net(architecture, p) for p in params]
+        source, nets = Dataset(given, record.seed), [Net(architecture, p) for p in params]
         train, test = (
             np.array([np.square(net.predict(x).clip(-bound, bound) - y) for net in nets])
             for x, y in (source.train(n), source.test(512))
@@ -192,29 +193,9 @@ def test_nets_without_stride_learn(kind, downsample):
 def test_fit_returns_the_net_of_the_trial():
     given = recipe(restarts=3, steps=200)
     net, record = learner.fit(given, n=60, seed=2), trials(given, 60)[2]
-    x, y = catalog.source(given, 2).test(512)
+    x, y = Dataset(given, 2).test(512)
     assert np.mean((net.predict(x) - y) ** 2) == pytest.approx(record.test_error, rel=1e-4)
     with pytest.raises(InputError, match="not linear"):
         learner.fit(recipe({"kind": "linear"}), n=10)
     with pytest.raises(InputError, match="n=0"):
         learner.fit(given, n=0)
-
-
-def test_the_cache_keeps_to_its_budget_and_drops_the_least_recently_used():
-    drawn = []
-
-    def get(key, rows=1000, **options):
-        def draw():
-            drawn.append(key)
-            return Samples(np.zeros((rows, 9)), np.zeros(rows))
-
-        return cache.get(key, draw, **options)
-
-    cache = datasets.SampleCache(200_000)
-    for key in "abacab":
-        assert not get(key).x.flags.writeable
-    assert len(get("huge", rows=10_000).x) == 10_000
-    assert len(get("b", rows=1200, at_least=1200).x) == 1200
-    get("a")
-    assert drawn == ["a", "b", "c", "b", "huge", "b"]
-    assert 176_000 < cache.held_bytes <= 200_000

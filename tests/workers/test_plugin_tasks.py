@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nstar.plugins.faults import PluginError
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import prepare
 from tests.support.plugins import LINEAR_TASK, line_of, spec_with, write
 
@@ -23,7 +23,7 @@ X = "x = rng.standard_normal((n, d))"
 
 def test_targets_are_scaled_and_only_training_labels_get_noise(tmp_path):
     path = with_body(tmp_path, f"{X}; return x, 100 + 30 * x[:, :1]")
-    source = catalog.source(recipe(path, kind="mine", noise=0.5), seed=0)
+    source = Dataset(recipe(path, kind="mine", noise=0.5), seed=0)
     (x, y), test = source.train(4000), source.test(1000)
     np.testing.assert_allclose(test.y, test.x[:, 0], atol=0.06)
     assert np.std(y - x[:, 0]) == pytest.approx(0.5, rel=0.05)
@@ -31,7 +31,7 @@ def test_targets_are_scaled_and_only_training_labels_get_noise(tmp_path):
 
 def test_training_sets_nest_and_each_seed_has_one_teacher(tmp_path):
     plane = recipe(write(tmp_path, LINEAR_TASK), kind="plane")
-    first, second = (catalog.source(plane, seed) for seed in (0, 1))
+    first, second = (Dataset(plane, seed) for seed in (0, 1))
     np.testing.assert_array_equal(first.train(10).x, first.train(300).x[:10])
 
     def teacher(samples):
@@ -43,7 +43,7 @@ def test_training_sets_nest_and_each_seed_has_one_teacher(tmp_path):
 
 def test_samples_that_come_sorted_are_shuffled(tmp_path):
     path = with_body(tmp_path, f"{X}; x = x[np.argsort(x[:, 0])]; return x, np.sign(x[:, 0])")
-    assert len(set(np.sign(catalog.source(recipe(path, kind="mine"), 0).train(16).y))) == 2
+    assert len(set(np.sign(Dataset(recipe(path, kind="mine"), 0).train(16).y))) == 2
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_samples_that_come_sorted_are_shuffled(tmp_path):
 )
 def test_sound_tasks_raise_no_alarm(tmp_path, body):
     sound = prepare(recipe(with_body(tmp_path, body), kind="mine"))
-    assert catalog.source(sound, 0).train(5).x.shape == (5, 4)
+    assert Dataset(sound, 0).train(5).x.shape == (5, 4)
 
 
 @pytest.mark.parametrize("d", [4, 300])
@@ -86,7 +86,7 @@ def test_a_teacher_that_changes_between_calls_is_caught_at_its_line(tmp_path, bo
     ("body", "complaint", "line"),
     [
         (f"{X}; return x", "a pair", "@nstar"),
-        (f"{X}; return x.T, x[:, 0]", r"x of shape \(4, 64\).*must be \(64, 4\)", "@nstar"),
+        (f"{X}; return x.T, x[:, 0]", r"x of shape \(4, 64\).*must be \(64, \.\.\.\)", "@nstar"),
         (f"{X}; return x, x", r"y of shape \(64, 4\)", "@nstar"),
         (f"{X}; return x, x[:, 0] * np.nan", "NaN", "@nstar"),
         (f"{X}; return x, ['a'] * n", "real numbers", "@nstar"),

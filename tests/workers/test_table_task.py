@@ -12,7 +12,7 @@ from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.spec.sweep import SweepSpec
 from nstar.trials import Job
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import prepare, run_job
 
 ROWS = 400
@@ -44,7 +44,7 @@ def admitted(content, *, model=LINEAR, training=None, spec=None, **task):
 
 
 def source(content, *, d=3, seed=0, **task):
-    return catalog.source(admitted(content, **task).spec.recipe("arm", d), seed)
+    return Dataset(admitted(content, **task).spec.recipe("arm", d), seed)
 
 
 def npz(**arrays):
@@ -136,7 +136,7 @@ def test_the_content_is_part_of_the_key(frame):
     frame.loc[0, "a"] = 0
     assert admitted(frame).spec.recipe("arm", 3).key != first.recipe("arm", 3).key
     with pytest.raises(InputError, match="submitted with"):
-        catalog.source(first.recipe("arm", 3), 0)
+        Dataset(first.recipe("arm", 3), 0)
     with pytest.raises(SpecError, match=r"task\.sha256: 'data' has changed"):
         admit(first, load_settings())
 

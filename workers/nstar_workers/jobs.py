@@ -4,34 +4,33 @@
 worker needs no files and no set-up of its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from nstar.plugins.bundles import Bundle
 from nstar.plugins.importing import receive
-from nstar.spec.plugins import Plugged
+from nstar.spec.plugins import EstimatorModel, ModuleModel
 from nstar.trials import Job, Recipe, TrialRecord
-from nstar_workers import catalog
+from nstar_workers.datasets import Dataset
+from nstar_workers.definitions import Definition
 from nstar_workers.engines.choice import fastest_on_gpu
+from nstar_workers.plugins import learner
 
 
 def prepare(recipe: Recipe, code: Iterable[str] = ()) -> Recipe:
     """Check that this worker can run the recipe, and settle an engine that is still ``auto``."""
-    _receive(code)
-    catalog.learner(recipe)
-    catalog.source(recipe, seed=0)
-    if isinstance(recipe.model, Plugged):
-        from nstar_workers.plugins.learner import rehearse
-
-        rehearse(recipe)
+    receive(code)
+    _learner(recipe)
+    Dataset(recipe, seed=0)
+    if isinstance(recipe.model, ModuleModel | EstimatorModel):
+        learner.rehearse(recipe)
     return replace(recipe, engine=fastest_on_gpu(recipe)) if recipe.engine == "auto" else recipe
 
 
 def run_job(job: Job, code: Iterable[str] = ()) -> list[TrialRecord]:
     """One record for each trial of the job, in its order. A job too large for memory is split."""
-    _receive(code)
+    receive(code)
     try:
-        return catalog.learner(job.recipe)(job)
+        return _learner(job.recipe)(job)
     except MemoryError:
         if len(job.trials) == 1:
             raise
@@ -41,6 +40,7 @@ def run_job(job: Job, code: Iterable[str] = ()) -> list[TrialRecord]:
     return [record for part in parts for record in run_job(replace(job, trials=part))]
 
 
-def _receive(code: Iterable[str]) -> None:
-    for bundle in code:
-        receive(Bundle.model_validate_json(bundle))
+def _learner(recipe: Recipe) -> Callable[[Job], list[TrialRecord]]:
+    if isinstance(recipe.model, ModuleModel | EstimatorModel):
+        return learner.run
+    return Definition(recipe.model, recipe.d)()

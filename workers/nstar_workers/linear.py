@@ -66,7 +66,10 @@ def _trial(model: Linear, dataset: Dataset, n: int, seed: int) -> TrialRecord:
 def fit(model: Linear, x: Floats, y: Floats) -> Fit:
     """The model fitted in float64 to these samples, which alone choose an unset penalty."""
     # Directions below the inputs' own rounding are no directions, as between one-hot columns.
-    floor = max(4 * float(np.finfo(x.dtype).eps), max(x.shape) * float(np.finfo(np.float64).eps))
+    floor = max(
+        4 * float(np.finfo(np.result_type(x, np.float32)).eps),
+        max(x.shape) * float(np.finfo(np.float64).eps),
+    )
     x, y = x.astype(np.float64), y.astype(np.float64)
     x_mean, y_mean = _centres(model, x, y)
     x -= x_mean

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Query
 
 from nstar.estimates import Statistic
 from nstar.results import Results
+from nstar.spec.catalog import Catalog, catalog, spec_schema
 from nstar.spec.errors import validated
-from nstar.spec.offers import Catalog, catalog, spec_schema
 from nstar.spec.reading import read_document
 from nstar_api.errors import responses
 from nstar_api.inputs import SpecBody, TableBody, TheSettings, TheStore

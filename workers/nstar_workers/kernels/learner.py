@@ -12,7 +12,6 @@ from torch import Tensor
 from nstar.spec.base import Model
 from nstar.spec.ridge import VALIDATION_SAMPLES, RidgeTraining
 from nstar.trials import Job, Recipe, TrialRecord
-from nstar_workers import catalog
 from nstar_workers.datasets import Dataset
 from nstar_workers.kernels import averaged, convolutional, curve, gram, image
 from nstar_workers.kernels.cholesky import Solutions
@@ -101,7 +100,7 @@ class _Curve:
         return curve.best_fits(triangle, y, self._sizes, scale=scale, score=score)
 
     def _oracle(self) -> curve.Score:
-        x, y = catalog.source(self._recipe, self._seed).validation(VALIDATION_SAMPLES)
+        x, y = self._data.validation(VALIDATION_SAMPLES)
         cross = self._cross(x)
 
         def score(n: int, solutions: Solutions) -> Tensor:

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nstar.spec.plugins import PluginEstimator
+from nstar.spec.plugins import EstimatorModel
 from nstar.trials import Job, Recipe, TrialRecord
 from nstar_workers.datasets import Dataset
-from nstar_workers.plugins.calls import Definition, global_seed
+from nstar_workers.definitions import Definition, global_seed
+from nstar_workers.labels import decode, encode
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats
 
@@ -51,9 +52,10 @@ class _Estimator:
     """A plug-in's estimator, speaking nstar's labels: -1 or 1, or a column for each class."""
 
     def __init__(self, recipe: Recipe, *, seed: int) -> None:
-        assert isinstance(recipe.model, PluginEstimator)
+        assert isinstance(recipe.model, EstimatorModel)
         self._definition = definition = Definition(recipe.model, recipe.d)
-        self._own = own = definition(outputs=recipe.task.outputs())
+        signature = Dataset(recipe, 0).signature
+        self._own = own = definition(outputs=signature.outputs, shape=signature.shape)
         self._only_class: Floats | None = None
         if not (hasattr(own, "fit") and hasattr(own, "predict")):
             raise definition.fault(f"returned {type(own).__name__}, which has no fit and predict")
@@ -63,7 +65,7 @@ class _Estimator:
             unseeded = [k for k, v in settings.items() if k.endswith("random_state") and v is None]
             if unseeded:
                 own.set_params(**dict.fromkeys(unseeded, seed))
-        if self._classifies and recipe.task.metric() != "error_rate":
+        if self._classifies and not signature.classes:
             raise definition.fault(
                 "is a classifier, but the task has no classes; use a regressor, or a table task "
                 "with classify: true"
@@ -72,7 +74,7 @@ class _Estimator:
     def fit(self, x: Floats, y: Floats) -> None:
         labels: Any = y.copy()
         if self._classifies:
-            labels = y.argmax(axis=1) if y.ndim == 2 else (y > 0).astype(int)
+            labels = decode(y)
             # A small training set may hold one class, which most classifiers refuse.
             if (labels == labels[0]).all():
                 self._only_class = y[0]
@@ -92,7 +94,7 @@ class _Estimator:
         found = found.reshape(wanted)
         if not self._classifies:
             return found
-        return np.eye(shape[1])[found.astype(int)] if len(shape) == 2 else 2 * found - 1
+        return encode(found, shape[1] if len(shape) == 2 else 2)
 
     def norm(self) -> float | None:
         """That of a linear model's coefficients."""

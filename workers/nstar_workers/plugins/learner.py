@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from nstar.spec.plugins import PluginEstimator
+from nstar.spec.plugins import EstimatorModel
 from nstar.trials import Job, Recipe, TrialRecord
 
 
@@ -18,5 +18,5 @@ def rehearse(recipe: Recipe) -> None:
 
 
 def _learner(recipe: Recipe) -> ModuleType:
-    name = "estimators" if isinstance(recipe.model, PluginEstimator) else "modules"
+    name = "estimators" if isinstance(recipe.model, EstimatorModel) else "modules"
     return import_module(f"nstar_workers.plugins.{name}")

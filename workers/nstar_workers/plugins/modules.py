@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from nstar.plugins.faults import SOURCE_FILES, place_of
-from nstar.spec.plugins import PluginModule
+from nstar.spec.plugins import ModuleModel
 from nstar.spec.training import GradientTraining
 from nstar.trials import Job, Recipe, TrialRecord
 from nstar_workers.datasets import Dataset
+from nstar_workers.definitions import Definition, global_seed
 from nstar_workers.engines.cohort import Pool
 from nstar_workers.engines.devices import memory_errors
 from nstar_workers.engines.interface import Population
@@ -29,7 +30,6 @@ from nstar_workers.engines.module import (
 from nstar_workers.engines.steps import checkpoints
 from nstar_workers.networks.learner import diverged_record, trace_of, training_loss
 from nstar_workers.networks.race import Race, race
-from nstar_workers.plugins.calls import Definition, global_seed
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats
 
@@ -62,7 +62,7 @@ class Builder:
     """Makes instances of a recipe's module, having checked that it can be trained."""
 
     def __init__(self, recipe: Recipe) -> None:
-        assert isinstance(recipe.model, PluginModule)
+        assert isinstance(recipe.model, ModuleModel)
         assert isinstance(recipe.training, GradientTraining)
         self.recipe, self.model, self.training = recipe, recipe.model, recipe.training
         # A size that no width of the module's is likely to share, so that a wrong axis shows.
@@ -86,7 +86,10 @@ class Builder:
     def build(self, definition: Definition, seed: int) -> nn.Module:
         reseed(seed)
         with global_seed(seed):
-            module = definition(outputs=self.recipe.task.outputs())
+            module = definition(
+                outputs=self.recipe.task.signature(self.recipe.d).outputs,
+                shape=tuple(self._x.shape[1:]),
+            )
             if not isinstance(module, nn.Module):
                 raise definition.fault(
                     f"returned {type(module).__name__}, and not a torch.nn.Module. "
@@ -106,7 +109,7 @@ class Builder:
             raise definition.fault("returns the same module on every call; build a new one")
         forward = place_of(module.forward)
         place = forward if any(path in forward for path in SOURCE_FILES) else None
-        batch, outputs = len(self._x), self.recipe.task.outputs()
+        batch, outputs = len(self._x), self.recipe.task.signature(self.recipe.d).outputs
         shapes = [(batch,), (batch, 1)] if outputs == 1 else [(batch, outputs)]
         for mode in (False, True):
             found = module.train(mode)(self._x.clone())

@@ -1,1 +1,1 @@
-"""Tasks: where the inputs and targets of a trial come from."""
+"""The built-in tasks. Each file here that does not start with `_` may register some."""

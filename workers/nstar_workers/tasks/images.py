@@ -3,15 +3,18 @@
 import numpy as np
 from numpy.typing import NDArray
 
+import nstar
 from nstar import data_files
 from nstar.errors import InputError
 from nstar.image_files import read_images
 from nstar.spec.kernel_tasks import Images
+from nstar_workers.labels import encode
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats, Samples, Source
 
 
-def source(task: Images, *, d: int, root_seed: int, seed: int) -> Source:
+@nstar.task("images")
+def images(task: Images, *, d: int, root_seed: int, seed: int) -> Source:
     return ImageSource(task, d=d, root_seed=root_seed, seed=seed)
 
 
@@ -46,21 +49,13 @@ class ImageSource:
     def validation(self, count: int) -> Samples:
         return self._samples(self._validation[:count])
 
-    def error(self, predicted: Floats, labels: Floats) -> float:
-        if not np.isfinite(predicted).all():
-            return float("inf")
-        if labels.ndim == 1:
-            return float(np.mean((predicted > 0) != (labels > 0)))
-        return float(np.mean(predicted.argmax(axis=1) != labels.argmax(axis=1)))
-
     def _samples(self, rows: NDArray[np.intp]) -> Samples:
         pixels, y, classes = self._images.x[rows], self._images.y[rows], self._images.classes
         x = pixels / 255.0 if pixels.dtype == np.uint8 else pixels.astype(np.float64)
         if x.shape[1:] != self._shape:
             means = _area_means(x.shape[1], self._shape[0])
             x = np.einsum("nhjc,ih->nijc", np.einsum("nhwc,jw->nhjc", x, means), means)
-        labels = 2.0 * y - 1 if classes == 2 else (y[:, None] == np.arange(classes)) - 1 / classes
-        return Samples(x.reshape(len(rows), -1), labels)
+        return Samples(x.reshape(len(rows), -1), encode(y, classes))
 
 
 def _area_means(side: int, smaller: int) -> Floats:

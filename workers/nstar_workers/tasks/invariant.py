@@ -10,6 +10,7 @@ from itertools import islice
 
 import numpy as np
 
+import nstar
 from nstar.maths.sphere import gegenbauer, multiplicity
 from nstar.spec.kernel_tasks import Invariant
 from nstar_workers.streams import Purpose, stream
@@ -25,7 +26,8 @@ def on_sphere(rng: np.random.Generator, *shape: int) -> Floats:
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def source(task: Invariant, *, d: int, root_seed: int, seed: int) -> Source:
+@nstar.task("invariant")
+def invariant(task: Invariant, *, d: int, root_seed: int, seed: int) -> Source:
     members = task.group.members(d)
     target_rng = stream(root_seed, Purpose.TARGET, d, seed)
     shapes = _cap(d, task.threshold) if task.target == "rough" else _degrees(d, task.degree)

@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
+import nstar
 from nstar.spec.kernel_tasks import Local
 from nstar_workers.tasks.source import Samples, Source, Synthetic
 
 
-def source(task: Local, *, d: int, root_seed: int, seed: int) -> Source:
+@nstar.task("local")
+def local(task: Local, *, d: int, root_seed: int, seed: int) -> Source:
     def law(n: int, rng: np.random.Generator) -> Samples:
         x = 2.0 * rng.integers(2, size=(n, d)) - 1
         return Samples(x, (x * np.roll(x, 1, axis=1)).sum(axis=1) / math.sqrt(d))

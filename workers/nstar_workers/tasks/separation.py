@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import nstar
 from nstar.spec.tasks import Separation
 from nstar_workers.streams import standard_normal
 from nstar_workers.tasks.source import Floats, Samples, Source, Synthetic
@@ -16,7 +17,8 @@ def unscaled_target(x: Floats) -> Floats:
     return q[:, 0] * q[:, 1] / (d // 4)
 
 
-def source(task: Separation, *, d: int, root_seed: int, seed: int) -> Source:
+@nstar.task("separation")
+def separation(task: Separation, *, d: int, root_seed: int, seed: int) -> Source:
     def law(count: int, rng: np.random.Generator) -> Samples:
         x = standard_normal(rng, count, d)
         return Samples(x, np.clip(unscaled_target(x) / 4, -task.truncation, task.truncation))

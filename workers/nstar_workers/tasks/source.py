@@ -14,9 +14,9 @@ FIRST_BLOCK = 64
 
 
 class Samples(NamedTuple):
-    """Inputs ``[n, d]`` and labels ``[n]``, or ``[n, classes]`` for more than two classes."""
+    """Inputs ``[n, ...]``, floats or int64, and labels ``[n]`` or ``[n, outputs]``."""
 
-    x: Floats
+    x: NDArray[Any]
     y: Floats
 
 
@@ -31,9 +31,6 @@ class Source(Protocol):
 
     def validation(self, count: int) -> Samples:
         """Further held-out samples, apart from the test set, for choices labelled as oracles."""
-
-    def error(self, predicted: Floats, labels: Floats) -> float:
-        """The task's metric. It is infinite if any prediction is not finite."""
 
 
 Law = Callable[[int, np.random.Generator], Samples]
@@ -68,15 +65,5 @@ class Synthetic:
     def validation(self, count: int) -> Samples:
         return self.law(count, self._stream(Purpose.VALIDATION))
 
-    def error(self, predicted: Floats, labels: Floats) -> float:
-        return mean_squared_error(predicted, labels)
-
     def _stream(self, purpose: Purpose, *place: int) -> np.random.Generator:
         return stream(self.root_seed, purpose, self.d, self.seed, *place)
-
-
-def mean_squared_error(predicted: Floats, labels: Floats) -> float:
-    """In float64, and infinite in place of NaN."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        error = float(np.mean(np.square(predicted.astype(np.float64) - labels)))
-    return error if np.isfinite(error) else float("inf")

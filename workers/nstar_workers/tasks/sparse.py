@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+import nstar
 from nstar.spec.tasks import Sparse, SparseFunction
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats, Samples, Source, Synthetic
@@ -30,7 +31,8 @@ def coordinates(task: Sparse, *, d: int, root_seed: int, seed: int) -> list[int]
     return [*fixed, *rng.choice(free, len(task.coordinates) - len(fixed), replace=False).tolist()]
 
 
-def source(task: Sparse, *, d: int, root_seed: int, seed: int) -> Source:
+@nstar.task("sparse")
+def sparse(task: Sparse, *, d: int, root_seed: int, seed: int) -> Source:
     chosen = coordinates(task, d=d, root_seed=root_seed, seed=seed)
 
     def law(count: int, rng: np.random.Generator) -> Samples:

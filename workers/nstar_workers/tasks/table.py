@@ -2,19 +2,25 @@
 
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+import nstar
 from nstar.data_files import verified
 from nstar.errors import InputError
 from nstar.spec.table import TableTask
-from nstar.tables.dataset import Dataset
+from nstar_workers.labels import encode
 from nstar_workers.streams import Purpose, stream
-from nstar_workers.tasks.source import Floats, Samples, mean_squared_error
+from nstar_workers.tasks.source import Floats, Samples
+
+if TYPE_CHECKING:
+    from nstar.tables.dataset import Dataset
 
 
-def source(task: TableTask, *, d: int, root_seed: int, seed: int) -> "Rows":
+@nstar.task("table")
+def table(task: TableTask, *, d: int, root_seed: int, seed: int) -> "Rows":
     path = verified(task.file, task.sha256)
     if task.shape is None:
         raise InputError(f"{task.file!r} has not been measured; admit the spec before running it")
@@ -22,7 +28,7 @@ def source(task: TableTask, *, d: int, root_seed: int, seed: int) -> "Rows":
 
 
 @lru_cache(maxsize=2)
-def _dataset(task: TableTask, path: Path) -> Dataset:
+def _dataset(task: TableTask, path: Path) -> "Dataset":
     return task.read(path)
 
 
@@ -30,10 +36,9 @@ class Rows:
     """The split depends on the seed alone, so that every d and arm is tested on the same rows.
 
     Means and scales come from all the training rows, whatever n is, so that training sets nest.
-    Two classes are labelled -1 and 1, and more by one-hot rows less their mean.
     """
 
-    def __init__(self, task: TableTask, data: Dataset, d: int, root_seed: int, seed: int) -> None:
+    def __init__(self, task: TableTask, data: "Dataset", d: int, root_seed: int, seed: int) -> None:
         self._task, self._data, self._d = task, data, d
         self._root_seed, self._seed = root_seed, seed
         split = stream(root_seed, Purpose.TARGET, 0, seed)
@@ -58,15 +63,6 @@ class Rows:
     def validation(self, count: int) -> Samples:
         raise InputError("a table has no rows set aside for an oracle's choice")
 
-    def error(self, predicted: Floats, labels: Floats) -> float:
-        if self._data.classes is None:
-            return mean_squared_error(predicted, labels)
-        if not np.isfinite(predicted).all():
-            return float("inf")
-        if labels.ndim == 1:
-            return float(np.mean((predicted > 0) != (labels > 0)))
-        return float(np.mean(predicted.argmax(axis=1) != labels.argmax(axis=1)))
-
     def _samples(self, rows: NDArray[np.intp], purpose: Purpose) -> Samples:
         x = self._data.x[np.ix_(rows, self._features)]
         mean, scale = self._feature_moments
@@ -81,7 +77,7 @@ class Rows:
         if classes is None:
             mean, scale = _moments(self._data.y[self._train_rows, None])
             return (y - mean) / scale
-        return 2 * y - 1 if classes == 2 else (y[:, None] == np.arange(classes)) - 1 / classes
+        return encode(y, classes)
 
     @cached_property
     def _feature_moments(self) -> tuple[Floats, Floats]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nstar_workers.plugins.calls import Definition
+from nstar_workers.definitions import Definition
 from nstar_workers.tasks.source import Floats, Samples
 
 Draw = Callable[[int, np.random.Generator], Samples]
@@ -62,7 +62,8 @@ def _discrepancy(one: Samples, other: Samples) -> float:
     is symmetric about 0, so the self-normalised sum has Gaussian tails, however heavy the data's.
     """
     rng = np.random.default_rng(0)
-    shuffled = [np.column_stack(s)[rng.permutation(len(s.x))] for s in (one, other)]
+    rows = [np.column_stack([x.reshape(len(x), -1), y]) for x, y in (one, other)]
+    shuffled = [part[rng.permutation(len(part))] for part in rows]
     pooled = np.concatenate(shuffled)
     mean, spread = pooled.mean(axis=0), pooled.std(axis=0) + 1e-300
     standard = [(part - mean) / spread for part in shuffled]

@@ -1,0 +1,184 @@
+"""How the ``kind`` in a spec selects a section's class, for built-ins and plug-ins alike.
+
+A plug-in's section is bound to it when the spec is read: it gets a ``plugin`` field with the code's
+hash, which so enters every trial's key. From then on it needs nothing but itself.
+"""
+
+import inspect
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property, reduce
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    ValidationInfo,
+    create_model,
+    model_serializer,
+    model_validator,
+)
+from pydantic_core import core_schema
+
+from nstar.errors import Problem, SpecError, UnknownKind
+from nstar.plugins.faults import PluginError
+from nstar.plugins.loading import manifest_here
+from nstar.plugins.manifest import PluginManifest, PluginRef, Product
+from nstar.plugins.registry import Registration, Role, built_in
+from nstar.plugins.signatures import describe, type_of
+from nstar.spec.base import KindSection
+from nstar.spec.errors import choices, validated
+from nstar.spec.parameters import parameter_fields, parameter_section
+
+
+class Plugged(KindSection):
+    """A section whose further fields are the parameters of a plug-in's definition."""
+
+    model_config = ConfigDict(extra="allow")
+
+    plugin: PluginRef
+    """Filled in at submission."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _checked(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        ref = PluginRef.model_validate(data.get("plugin"))
+        section = parameter_section(cls.role, data["kind"], ref.parameters)
+        written = {name: value for name, value in data.items() if name != "plugin"}
+        # Code that has no hash yet may be defined again before it runs, with other defaults.
+        fields = {k: v for k, v in validated(section, written, {}) if ref.sha256 or k in written}
+        return {**fields, "plugin": ref}
+
+    @model_serializer(mode="wrap")
+    def _with_nulls(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        # A parameter set to null must not be dropped as unset: its default may be another value.
+        return handler(self) | {name: None for name, v in self.arguments.items() if v is None}
+
+
+class FromParameters(KindSection):
+    """A section whose class is made from the parameters of a built-in definition."""
+
+    made_from: ClassVar[type[KindSection]]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {k: v for k, v in self if k not in self.made_from.model_fields}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.made_from, self.kind, dict(self))
+
+
+@cache
+def _from_parameters(base: type[KindSection], kind: str) -> type[KindSection]:
+    entry = describe(built_in(base.role)[kind], None)
+    section: Any = create_model(
+        kind.title().replace("_", "") + base.role.title(),
+        __base__=(FromParameters, base),
+        __doc__=entry.summary,
+        **parameter_fields(kind, entry.ref.parameters),
+    )
+    section.made_from = base
+    return section
+
+
+def _unpickled(base: type[KindSection], kind: str, fields: dict[str, Any]) -> KindSection:
+    return _from_parameters(base, kind).model_construct(**fields)
+
+
+def section_parameter(registration: Registration) -> tuple[str, type[KindSection]] | None:
+    """The parameter through which a built-in takes its whole section, and that section's class."""
+    for name in inspect.signature(registration.definition).parameters:
+        try:
+            annotation = type_of(registration, name)
+        except NameError:  # torch's types are named for type checkers alone
+            continue
+        if inspect.isclass(annotation) and issubclass(annotation, KindSection):
+            return name, annotation
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Kinds:
+    """All that a spec may name in one role. Last in an ``Annotated``, it validates that field.
+
+    With a :class:`PluginManifest` under ``plugins`` in the context, that alone says which plug-ins
+    there are. Without, a bound section stands as it is, and others are looked up in this process.
+    """
+
+    role: Role
+    bases: Mapping[Product, type[KindSection]]
+    """By what a definition builds: the base of a built-in's section, if it declares none."""
+    plugged: Mapping[Product, type[Plugged]]
+    """Likewise, the class of a plug-in's section."""
+
+    @cached_property
+    def sections(self) -> dict[str, type[KindSection]]:
+        """The class of each built-in kind."""
+        return {
+            kind: declared[1]
+            if (declared := section_parameter(found))
+            else _from_parameters(self.bases[describe(found, None).ref.builds], kind)
+            for kind, found in built_in(self.role).items()
+        }
+
+    @cached_property
+    def _built_in(self) -> TypeAdapter[Any]:
+        return TypeAdapter(Annotated[union(self.sections.values()), Field(discriminator="kind")])
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.with_info_plain_validator_function(
+            self._validate, serialization=core_schema.simple_ser_schema("any")
+        )
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        return handler(self._built_in.core_schema)
+
+    def _validate(self, value: Any, info: ValidationInfo) -> Any:
+        manifest = (info.context or {}).get("plugins")
+        if isinstance(value, Plugged) and value.role == self.role:
+            if manifest is None:
+                return value
+            value = value.model_dump()
+        kind = value.get("kind") if isinstance(value, dict) else None
+        if not isinstance(kind, str) or kind in self.sections:
+            return self._built_in.validate_python(value, context=info.context)
+        ref = self._ref(kind, value.get("plugin"), manifest)
+        if ref.builds not in self.plugged:
+            raise SpecError([Problem("plugin", f"is not that of a {self.role}; remove it")])
+        return self.plugged[ref.builds].model_validate({**value, "plugin": ref})
+
+    def _ref(self, kind: str, given: Any, manifest: PluginManifest | None) -> PluginRef:
+        if manifest is None and given is not None:
+            return PluginRef.model_validate(given)
+        manifest = _of_this_process() if manifest is None else manifest
+        if (ref := manifest.find(self.role, kind)) is None:
+            known = choices(kind, [*self.sections, *manifest.kinds(self.role)])
+            remedy = manifest.fault or "A plug-in's kinds need NSTAR_PLUGINS or --plugin"
+            raise SpecError([UnknownKind("kind", f"unknown kind {kind[:100]!r}{known}. {remedy}")])
+        if isinstance(given, dict) and given.get("sha256") not in (None, ref.sha256):
+            message = f"the code of {kind!r} has changed; remove this field to use it as it is now"
+            raise SpecError([Problem("plugin", message)])
+        return ref
+
+
+def union(members: Iterable[Any]) -> Any:
+    return reduce(operator.or_, members)
+
+
+def _of_this_process() -> PluginManifest:
+    from nstar.settings import load_settings  # late: workers import specs without its library
+
+    try:
+        return manifest_here(load_settings().plugins)
+    except PluginError as error:
+        return PluginManifest(fault=str(error))

@@ -1,0 +1,33 @@
+"""The loss that gradient descent minimises."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, GetJsonSchemaHandler
+
+from nstar.plugins.registry import Role
+from nstar.spec.base import KindSection
+from nstar.spec.kinds import Kinds, Plugged
+
+
+class Loss(KindSection):
+    role: ClassVar[Role] = "loss"
+
+
+class PluginLoss(Plugged, Loss):
+    """A loss that a plug-in defines."""
+
+    model_config = Plugged.model_config
+
+
+class _OrName(BeforeValidator):
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        return {"anyOf": [{"type": "string", "enum": list(LOSSES.sections)}, handler(schema)]}
+
+
+LOSSES = Kinds("loss", bases={"loss": Loss}, plugged={"loss": PluginLoss})
+AnyLoss = Annotated[
+    Loss, LOSSES, _OrName(lambda value: {"kind": value} if isinstance(value, str) else value)
+]
+DEFAULT_LOSS = Field(
+    default_factory=lambda: LOSSES.sections["mse"](kind="mse"), json_schema_extra={"default": "mse"}
+)

@@ -84,7 +84,7 @@ class KernelModel(Model):
         held_out = _held_out(training, test_samples)
         ridges = len(RIDGE_GRID) if isinstance(training.ridge, str) else 1
         gram = ((n + 4) * (0.58 * n + held_out) + 512) * self.pair_seconds(d)
-        solves = ridges * (0.5 * n**3 + 50 * n**2) * SECONDS_PER_FLOP
+        solves = ridges * (0.8 * n**3 + 250 * n**2) * SECONDS_PER_FLOP
         drawing = 3e-8 * d * (n + held_out)
         return 4e-3 + drawing + (gram + solves) * (1 if training.dtype == "float64" else 0.55)
 

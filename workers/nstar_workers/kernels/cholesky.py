@@ -55,11 +55,6 @@ def solve(
     return solutions
 
 
-def least_pivots(gram_diagonal: Tensor) -> Tensor:
-    """What each diagonal entry of L must exceed."""
-    return (LEAST_PIVOT * torch.finfo(gram_diagonal.dtype).eps * gram_diagonal.abs()).sqrt()
-
-
 @dataclass(kw_only=True)
 class _Factors:
     """The state after some blocks. Every tensor has the ridges along its first axis."""
@@ -134,7 +129,7 @@ class _Factors:
         """The inverse of the block's own factor. A bad pivot ends that ridge's sound rows."""
         width = schur.shape[1]
         identity = torch.eye(width, dtype=schur.dtype, device=schur.device)
-        least = least_pivots(gram_diagonal)
+        least = (LEAST_PIVOT * torch.finfo(schur.dtype).eps * gram_diagonal.abs()).sqrt()
         places = torch.arange(width, device=schur.device)
         while True:
             unsound = self._unsound(start, width)

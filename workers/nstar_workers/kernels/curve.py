@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -48,7 +47,7 @@ def best_fits(
     """At each n, the ridge of least score on the grid. An n that none could solve is left out."""
     ridges = [scale * multiple for multiple in RIDGE_GRID]
     fits = {}
-    for n, solutions in _solve(triangle, y, ridges, sizes).items():
+    for n, solutions in cholesky.solve(triangle, y, ridges, sizes).items():
         pairs = zip(score(n, solutions).tolist(), solutions.solved.tolist(), strict=True)
         scores = {i: s for i, (s, solved) in enumerate(pairs) if solved and math.isfinite(s)}
         if scores:
@@ -67,26 +66,10 @@ def fixed_fits(
     for failed, tried in enumerate([ridge, *(larger for larger in fallbacks if larger > ridge)]):
         if not (left := [n for n in sizes if n not in fits]):
             break
-        for n, solutions in _solve(triangle, y, [tried], left).items():
+        for n, solutions in cholesky.solve(triangle, y, [tried], left).items():
             if solutions.solved[0]:
                 fits[n] = _fit(solutions, 0, y[:n], tried, failed)
     return fits
-
-
-def _solve(
-    triangle: Sequence[Tensor], y: Tensor, ridges: Sequence[float], sizes: Sequence[int]
-) -> dict[int, Solutions]:
-    """The choice of solver ignores the sizes, or a trial would depend on the others in its job."""
-    if (
-        y.is_cpu
-        and y.dtype == torch.float64
-        and torch.get_num_threads() == 1
-        and find_spec("llvmlite")
-    ):
-        from nstar_workers.kernels import panels
-
-        return panels.solve(triangle, y, ridges, sizes)
-    return cholesky.solve(triangle, y, ridges, sizes)
 
 
 def _fit(solutions: Solutions, place: int, y: Tensor, ridge: float, failed: int) -> Fit:

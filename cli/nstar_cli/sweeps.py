@@ -88,7 +88,7 @@ def _show_results(
     else:
         from nstar.report.files import files
 
-        write_files(folder, files(source.study(sweep_id)))
+        write_files(folder, files(source.study(sweep_id), settings_with().home))
 
 
 def submit(

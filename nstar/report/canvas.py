@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import matplotlib.style
 from matplotlib import font_manager, patheffects
@@ -27,9 +27,8 @@ from matplotlib.textpath import text_to_path
 from matplotlib.ticker import NullLocator
 
 from nstar.estimates import BaseResults
-from nstar.report.wording import arms_by_prior, one_line, some
-
-Format = Literal["svg", "pdf", "png"]
+from nstar.report.content import Format
+from nstar.report.wording import arms_by_prior, one_line, some, x_value
 
 WIDTH = 6.75
 """Inches: the text width of a two-column paper."""
@@ -54,6 +53,7 @@ STYLE = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
+    "axes.titley": 1.0,  # or each drawing would measure every tick to place a title
     "grid.color": "#ebebeb",
     "grid.linewidth": 0.5,
     "xtick.labelsize": 7.5,
@@ -65,10 +65,10 @@ STYLE = {
     "svg.fonttype": "none",  # the browser has fonts for more scripts than a server has
     "svg.hashsalt": "nstar",
 }
-UNDATED: dict[Format, dict[str, None]] = {
-    "svg": dict.fromkeys(("Date", "Creator", "Format", "Type")),
-    "pdf": {"CreationDate": None},
-    "png": {},
+SAVING: dict[Format, dict[str, Any]] = {
+    "svg": {"metadata": dict.fromkeys(("Date", "Creator", "Format", "Type"))},
+    "pdf": {"metadata": {"CreationDate": None}},
+    "png": {"pil_kwargs": {"compress_level": 3}},
 }
 
 _LOCK = threading.RLock()
@@ -91,10 +91,11 @@ class Sheet(Figure):
             super().savefig(*args, **kwargs)
 
     def saved(self, format: Format) -> bytes:
-        """The same figure always gives the same bytes."""
+        """The same figure always gives the same bytes. An SVG is ready to stand in a page."""
         file = io.BytesIO()
-        self.savefig(file, format=format, metadata=UNDATED[format])
-        return file.getvalue()
+        self.savefig(file, format=format, **SAVING[format])
+        content = file.getvalue()
+        return content[content.index(b"<svg") :] if format == "svg" else content
 
     def outline_text(self) -> None:
         """From now on, draw letters as shapes. A PDF then needs no font, and takes a fifth of the
@@ -102,23 +103,22 @@ class Sheet(Figure):
         for text in self.findobj(Text):
             text.set_path_effects([patheffects.Normal()])
 
-    def svg(self) -> str:
-        """An ``<svg>`` element, ready to stand in a page."""
-        document = self.saved("svg").decode()
-        return document[document.index("<svg") :]
-
     def _repr_svg_(self) -> str:
-        return self.svg()
+        return self.saved("svg").decode()
 
     def place(self, left: float, top: float, width: float, height: float) -> Axes:
         """Axes at so many inches from the upper left corner."""
         across, down = self.get_size_inches()
         box = (left / across, 1 - (top + height) / down, width / across, height / down)
-        return self.add_axes(box)
+        axes = self.add_axes(box)
+        axes.xaxis.set_label_coords(0.5, -0.3 / height)  # as for the title
+        axes.yaxis.set_label_coords(-0.5 / width, 0.5)
+        return axes
 
     def write(self, left: float, top: float, text: str, **style: Any) -> None:
         across, down = self.get_size_inches()
-        self.text(left / across, 1 - top / down, text, va="center", **style)
+        # With ligatures, a PDF would embed each font twice.
+        self.text(left / across, 1 - top / down, text, va="center", fontfeatures=["-liga"], **style)
 
     def key(self, lefts: Sequence[float], top: float, **style: Any) -> None:
         """A sample of a line or a marker, outside the axes."""
@@ -155,8 +155,10 @@ def text_width(text: str, *, size: float, weight: str = "normal") -> float:
     return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
 
 
-def log_axis(axis: Axis, low: float, high: float, *, most: int = 6, at: Sequence[int] = ()) -> None:
-    """Make the axis logarithmic from low to high, with ticks ``at`` those counts if they fit."""
+def log_axis(
+    axis: Axis, low: float, high: float, *, most: int = 6, at: Sequence[float] = ()
+) -> None:
+    """Make the axis logarithmic from low to high, with ticks ``at`` those values if they fit."""
     name = "x" if axis is axis.axes.xaxis else "y"
     axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low, high)})
     least_gap = (high / low) ** (1 / most)
@@ -164,9 +166,11 @@ def log_axis(axis: Axis, low: float, high: float, *, most: int = 6, at: Sequence
     if any(after / before < least_gap for before, after in pairwise(at)):
         powers = range(math.ceil(math.log2(low)), math.floor(math.log2(high)) + 1)
         ticks = [2**p for p in powers[:: math.ceil(math.log2(least_gap))]]
+        if not all(isinstance(x, int) for x in at):
+            ticks = _round_numbers(low, high, most // 2)
         ticks = ticks if len(ticks) > 2 else [at[0], at[-1]]
     axis.set_minor_locator(NullLocator())
-    axis.set_ticks(ticks, [f"{tick:.0f}" if at else _tick(tick) for tick in ticks])
+    axis.set_ticks(ticks, [x_value(tick) if at else _tick(tick) for tick in ticks])
 
 
 def padded(values: Iterable[float], share: float = 0.06) -> tuple[float, float]:

@@ -1,39 +1,38 @@
 """The figures of a study. Each states its priors, since figures travel without their page."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from statistics import median
+from collections.abc import Callable, Mapping, Sequence
 
-from nstar.estimates import ArmResults, BaseResults, Comparison
+from nstar.estimates import ArmResults, BaseResults
 from nstar.report import wording
-from nstar.report.against_d import ROOMY, Point, PowerLaw, Series, chart
 from nstar.report.canvas import Sheet, arm_name, prior_notes, styled
+from nstar.report.chart import Point, PowerLaw, Series, chart
+from nstar.report.content import MOST_PAIRS, Content, File
 from nstar.report.panels import Line, panels
-from nstar.report.study import Study
-from nstar.spec.sweep import SweepSpec
-from nstar.trials import Trace
 
 MOST_ARMS = 64
-SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉", "_")
 BOUND_NOTE = "Arrows: the value is only a bound."
 
 
-def figures(study: Study) -> dict[str, Sheet]:
-    """Every figure that has something to show, by the stem of its files."""
-    results = study.results
+def figure(content: Content, name: str) -> Sheet | None:
+    """None if it has nothing to show."""
     with styled():
-        drawn = {
-            "n_star": scaling(results),
-            "errors": _errors(results),
-            "norms": _norms(results),
-            "gains": _gains(study),
-            "training": _training(study),
-        }
-    return {name: figure for name, figure in drawn.items() if figure is not None}
+        return _DRAW[name](content)
+
+
+def saved(content: Content, wanted: Sequence[File]) -> dict[File, bytes]:
+    """Each file's content, which is empty for a figure that has nothing to show."""
+    sheets = {name: figure(content, name) for name in dict(wanted)}
+    files = dict.fromkeys(wanted, b"")
+    for name, format in sorted(wanted, key=lambda file: file[1] == "pdf"):
+        if (sheet := sheets[name]) is not None:
+            if format == "pdf" and name != "n_star":
+                sheet.outline_text()
+            files[name, format] = sheet.saved(format)
+    return files
 
 
 def scaling(results: BaseResults) -> Sheet:
-    """n* against d on logarithmic axes, as a Matplotlib figure."""
+    """n* against the swept axis, on logarithmic axes, as a Matplotlib figure."""
     series = [
         _arm_series(results, label, place)
         for place, (label, arm) in enumerate(results.arms.items())
@@ -56,12 +55,7 @@ def scaling(results: BaseResults) -> Sheet:
         notes.append(f"No results: {wording.some(silent)}.")
     quantity = f"samples n* to reach {wording.metric_name(results)} {results.target_error:g}"
     with styled():
-        return chart(series, quantity=quantity, notes=notes)
-
-
-def scaling_svg(results: BaseResults) -> str:
-    """The same figure as an ``<svg>`` element, with every label escaped."""
-    return scaling(results).svg()
+        return chart(series, axis=wording.axis_name(results), quantity=quantity, notes=notes)
 
 
 def _arm_series(results: BaseResults, label: str, place: int) -> Series:
@@ -72,7 +66,7 @@ def _arm_series(results: BaseResults, label: str, place: int) -> Series:
     return Series(
         name=arm_name(results, label),
         place=place,
-        points=[Point(t.d, t.n, t.low, t.high, t.censored) for t in arm.thresholds],
+        points=[Point(t.x, t.n, t.low, t.high, t.censored) for t in arm.thresholds],
         details=details,
         brief=wording.slope(arm.exponent.value) if arm.exponent else "",
         fit=PowerLaw(arm.prefactor, arm.exponent.value) if arm.exponent and arm.prefactor else None,
@@ -80,18 +74,18 @@ def _arm_series(results: BaseResults, label: str, place: int) -> Series:
     )
 
 
-def _gains(study: Study) -> Sheet | None:
-    results = study.results
+def _gains(content: Content) -> Sheet | None:
+    results = content.results
     pairs = [pair for pair in results.comparisons if pair.gains]
     series = [
         Series(
             name=" / ".join(arm_name(results, label, 12) for label in pair.arms),
             place=place,
-            points=[Point(g.d, g.value, g.low, g.high, g.censored) for g in pair.gains],
+            points=[Point(g.x, g.value, g.low, g.high, g.censored) for g in pair.gains],
             details=[f"slope {wording.estimated(pair.difference)}"] if pair.difference else [],
-            guides=_theory_gains(study.spec, pair) if study.spec else {},
+            guides=content.theory_gains.get(pair.arms, {}),
         )
-        for place, pair in enumerate(pairs[:ROOMY])
+        for place, pair in enumerate(pairs[:MOST_PAIRS])
     ]
     if not series:
         return None
@@ -100,31 +94,25 @@ def _gains(study: Study) -> Sheet | None:
         key += f" {BOUND_NOTE}"
     if any(one.guides for one in series):
         key += " Dotted: the gain in theory."
-    if len(pairs) > ROOMY:
-        key += f" The first {ROOMY} of {len(pairs)} pairs."
+    if len(pairs) > MOST_PAIRS:
+        key += f" The first {MOST_PAIRS} of {len(pairs)} pairs."
     notes = [key, *prior_notes(results)]
-    return chart(series, quantity="gain: one arm's n* over another's", notes=notes, level=1)
+    return chart(
+        series,
+        axis=wording.axis_name(results),
+        quantity="gain: one arm's n* over another's",
+        notes=notes,
+        level=1,
+    )
 
 
-def _theory_gains(spec: SweepSpec, pair: Comparison) -> dict[str, dict[int, float]]:
-    """Each prediction by d. Either arm of the pair may be the one that knows its gain."""
-    guides: dict[str, dict[int, float]] = defaultdict(dict)
-    for gain in pair.gains:
-        slow, fast = (spec.recipe(label, gain.d) for label in pair.arms)
-        if slow.task != fast.task:
-            continue
-        for name, value in fast.model.theory_gains(gain.d, fast.task, slow.model).items():
-            guides[name.translate(SUBSCRIPTS)][gain.d] = value
-        for name, value in slow.model.theory_gains(gain.d, slow.task, fast.model).items():
-            guides[f"1/{name.translate(SUBSCRIPTS)}"][gain.d] = 1 / value
-    return guides
+def _errors(content: Content) -> Sheet | None:
+    results = content.results
 
-
-def _errors(results: BaseResults) -> Sheet | None:
     def lines(arm: ArmResults) -> list[Line]:
         return [
             Line(
-                d=curve.d,
+                at=curve.x,
                 x=curve.n,
                 y=curve.test_error,
                 band=(curve.test_error_q25, curve.test_error_q75),
@@ -134,21 +122,16 @@ def _errors(results: BaseResults) -> Sheet | None:
         ]
 
     key = f"Lines: the {results.statistic} over seeds. Bands: quartiles. Dashed: the target."
-    return panels(
-        {label: lines(arm) for label, arm in results.arms.items()},
-        _titles(results),
-        across="training samples n",
-        quantity=wording.metric_name(results),
-        notes=[f"{key} Rings: n*.", *prior_notes(results)],
-        level=results.target_error,
-    )
+    by_arm = {label: lines(arm) for label, arm in results.arms.items()}
+    quantity = wording.metric_name(results)
+    return _panels(results, by_arm, quantity, f"{key} Rings: n*.", level=results.target_error)
 
 
-def _norms(results: BaseResults) -> Sheet | None:
+def _norms(content: Content) -> Sheet | None:
     def lines(arm: ArmResults) -> list[Line]:
         return [
             Line(
-                d=curve.d,
+                at=curve.x,
                 x=curve.n,
                 y=curve.param_norm,
                 star=(at.n, at.param_norm) if at.param_norm and not at.censored else None,
@@ -156,38 +139,41 @@ def _norms(results: BaseResults) -> Sheet | None:
             for curve, at in zip(arm.curves, arm.thresholds, strict=True)
         ]
 
+    by_arm = {label: lines(arm) for label, arm in content.results.arms.items()}
+    key = "Lines: the median over seeds. Rings: n*."
+    return _panels(content.results, by_arm, "parameter norm", key)
+
+
+def _training(content: Content) -> Sheet | None:
+    by_arm: dict[str, list[Line]] = {label: [] for label in content.results.arms}
+    for (label, x), losses in content.losses.items():
+        if losses:
+            steps = [max(step, 1) for step in losses]  # the axis is logarithmic
+            by_arm[label].append(Line(at=x, x=steps, y=list(losses.values())))
+    key = "Lines: the median over seeds, at the n nearest to n*."
+    return _panels(content.results, by_arm, "training loss", key, across="training step")
+
+
+def _panels(
+    results: BaseResults,
+    lines: Mapping[str, Sequence[Line]],
+    quantity: str,
+    key: str,
+    *,
+    across: str = "training samples n",
+    level: float | None = None,
+) -> Sheet | None:
+    titles = {label: arm_name(results, label, 20) for label in lines}
+    axis, notes = wording.axis_name(results), [key, *prior_notes(results)]
     return panels(
-        {label: lines(arm) for label, arm in results.arms.items()},
-        _titles(results),
-        across="training samples n",
-        quantity="parameter norm",
-        notes=["Lines: the median over seeds. Rings: n*.", *prior_notes(results)],
+        lines, titles, axis=axis, across=across, quantity=quantity, notes=notes, level=level
     )
 
 
-def _training(study: Study) -> Sheet | None:
-    results = study.results
-    lines: dict[str, dict[int, Line]] = {label: {} for label in results.arms}
-    for cell, traces in sorted(study.traces.items()):
-        if cell.arm in lines and cell.effort == 1 and (losses := _median_losses(traces)):
-            lines[cell.arm][cell.x] = Line(d=cell.x, x=list(losses), y=list(losses.values()))
-    return panels(
-        {label: list(own.values()) for label, own in lines.items()},
-        _titles(results),
-        across="training step",
-        quantity="training loss",
-        notes=["Lines: the median over seeds, at the n nearest to n*.", *prior_notes(results)],
-    )
-
-
-def _median_losses(traces: Sequence[Trace]) -> Mapping[int, float]:
-    """Traces differ in length where some nets stop early."""
-    losses = defaultdict(list)
-    for trace in traces:
-        for step, loss in zip(trace.steps, trace.loss, strict=True):
-            losses[max(step, 1)].append(loss)
-    return {step: median(losses[step]) for step in sorted(losses)}
-
-
-def _titles(results: BaseResults) -> dict[str, str]:
-    return {label: arm_name(results, label, 20) for label in results.arms}
+_DRAW: dict[str, Callable[[Content], Sheet | None]] = {
+    "n_star": lambda content: scaling(content.results),
+    "errors": _errors,
+    "norms": _norms,
+    "gains": _gains,
+    "training": _training,
+}

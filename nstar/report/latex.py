@@ -34,15 +34,17 @@ ESCAPES |= {
 
 
 def exponents_table(results: BaseResults) -> str:
+    x = "d" if results.axis == "d" else "x"
+    named = "" if x == "d" else f"$x$ is {escaped(wording.axis_name(results))} and "
     caption = [
-        r"Exponent $a$ of $n^* \propto d^{a}$, where $n^*$ is the number of samples from which the",
-        f"{results.statistic} {wording.metric_name(results)} stays at or below "
+        rf"Exponent $a$ of $n^* \propto {x}^{{a}}$, where {named}$n^*$ is the number of samples",
+        f"from which the {results.statistic} {wording.metric_name(results)} stays at or below "
         f"{results.target_error:g}.",
     ]
     for prior, arms in wording.arms_by_prior(results).items():
         caption.append(r"$^\dagger$" + escaped(f"{prior} ({wording.some(arms)})"))
     if any(t.censored for arm in results.arms.values() for t in arm.thresholds):
-        caption.append(r"Bounds counts the $d$ at which $n^*$ is known only as a bound.")
+        caption.append(f"Bounds counts the ${x}$ at which $n^*$ is known only as a bound.")
     for doubt, arms in wording.arms_by_doubt(results).items():
         caption.append(escaped(f"Warning, {doubt}: {wording.some(arms)}."))
     lines = [
@@ -52,7 +54,7 @@ def exponents_table(results: BaseResults) -> str:
         r"  \caption{" + "\n    ".join(caption) + "}",
         r"  \begin{tabular}{lrlrlrr}",
         r"    \toprule",
-        r"    Arm & Exponent & 95\% interval & Theory & Law & $d$ & Bounds \\",
+        rf"    Arm & Exponent & 95\% interval & Theory & Law & ${x}$ & Bounds \\",
         r"    \midrule",
         *(f"    {' & '.join(_row(label, arm))} \\\\" for label, arm in results.arms.items()),
         r"    \bottomrule",
@@ -67,13 +69,12 @@ def escaped(text: str) -> str:
 
 
 def _row(label: str, arm: ArmResults) -> list[str]:
-    dims = [str(threshold.d) for threshold in arm.thresholds]
     return [
         escaped(wording.one_line(label, 100)) + (r"$^\dagger$" if arm.priors else ""),
         escaped(wording.slope(arm.exponent.value)) if arm.exponent else "--",
         escaped(wording.interval(arm.exponent)) if arm.exponent else "",
         "--" if arm.theory_exponent is None else f"${arm.theory_exponent:.3g}$",
         arm.law,
-        "--".join(dict.fromkeys(dims[:1] + dims[-1:])),
+        wording.x_span(arm, "--"),
         str(sum(threshold.censored is not None for threshold in arm.thresholds)),
     ]

@@ -8,24 +8,23 @@ import jinja2
 
 import nstar
 from nstar.report import wording
-from nstar.report.canvas import Sheet
-from nstar.report.figures import figures
 from nstar.report.latex import exponents_table
 from nstar.report.study import Study
 
 
-def render(study: Study, drawn: Mapping[str, Sheet] | None = None) -> str:
-    """``drawn`` spares drawing the study's figures again."""
-    drawn = figures(study) if drawn is None else drawn
+def render(study: Study, figures: Mapping[str, bytes]) -> str:
+    """``figures`` has the study's figures as SVG files."""
     return _template().render(
         results=study.results,
         status=study.status,
         name=study.spec.name if study.spec else "Trials run elsewhere",
         spec=study.spec.to_yaml() if study.spec else None,
         versions={"nstar": nstar.__version__, **study.versions},
-        figures={name: figure.svg() for name, figure in drawn.items()},
+        figures={name: file.decode() for name, file in figures.items() if name.endswith(".svg")},
+        axis=wording.axis_name(study.results),
         priors=wording.arms_by_prior(study.results),
         latex=exponents_table(study.results),
+        wording=wording,
         trials=len(study.table),
         runs=_runs(study),
     )
@@ -61,7 +60,7 @@ def _template() -> jinja2.Template:
         size=wording.size,
         slope=wording.slope,
         interval=wording.interval,
-        bound=wording.BOUNDS.__getitem__,
+        x_value=wording.x_value,
         one_line=wording.one_line,
     )
     return environment.get_template("report.html")

@@ -1,4 +1,4 @@
-"""Charts with a panel for each arm, and in it a line for each d."""
+"""Charts with a panel for each arm, and in it a line for each value of the axis."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,19 +9,20 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from nstar.report.canvas import FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet
+from nstar.report.canvas import FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet, text_width
+from nstar.report.wording import x_value
 
 MOST_PANELS, MOST_LINES = 12, 8
 LEFT, GAP, RIGHT = 0.72, 0.22, 0.2
 TITLE, PANEL, TICKS, KEY_ROW = 0.28, 1.75, 0.22, 0.18
-KEYS_IN_A_ROW = 10
 
 Column = Sequence[float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Line:
-    d: int
+    at: float
+    """The value of the axis."""
     x: Sequence[int]
     y: Column
     band: tuple[Column, Column] | None = None
@@ -33,6 +34,7 @@ def panels(
     lines: Mapping[str, Sequence[Line]],
     titles: Mapping[str, str],
     *,
+    axis: str,
     across: str,
     quantity: str,
     notes: Sequence[str],
@@ -45,14 +47,14 @@ def panels(
     shown = {arm: _thinned(lines[arm]) for arm in arms[:MOST_PANELS]}
     cuts = [f"The first {MOST_PANELS} of {len(arms)} arms."] if len(arms) > MOST_PANELS else []
     if any(len(lines[arm]) > MOST_LINES for arm in shown):
-        cuts.append(f"At most {MOST_LINES} values of d are drawn for an arm.")
-    styles = _styles(sorted({line.d for own in shown.values() for line in own}))
+        cuts.append(f"At most {MOST_LINES} values of {axis} are drawn for an arm.")
+    styles = _styles(sorted({line.at for own in shown.values() for line in own}))
     columns = 2 if len(shown) == 4 else min(len(shown), 3)
     rows = math.ceil(len(shown) / columns)
     height = PANEL * (1.4 if len(shown) == 1 else 1)
     foot = rows * (TITLE + height + TICKS)
-    key_rows = math.ceil(len(styles) / KEYS_IN_A_ROW)
-    figure = sheet(foot + 0.3 + KEY_ROW * key_rows, [" ".join([notes[0], *cuts]), *notes[1:]])
+    key = _key_places(axis, list(styles), foot + 0.28)
+    figure = sheet(key[-1][1] + KEY_ROW + 0.02, [" ".join([notes[0], *cuts]), *notes[1:]])
     width = (WIDTH - LEFT - RIGHT + GAP) / columns - GAP
     limits = _limits([line for own in shown.values() for line in own], level)
     for place, (arm, own) in enumerate(shown.items()):
@@ -66,10 +68,13 @@ def panels(
         if level:
             axes.axhline(level, color=FAINT, linewidth=0.8, linestyle=(0, (4, 2)))
         for line in own:
-            _draw(axes, line, styles[line.d], limits)
+            _draw(axes, line, styles[line.at], limits)
     figure.write(LEFT + (WIDTH - LEFT - RIGHT) / 2, foot + 0.07, across, ha="center")
     figure.write(0.16, (foot + TITLE - TICKS) / 2, quantity, ha="center", rotation=90)
-    _key(figure, styles, foot + 0.28)
+    figure.write(key[0][0] - 0.08, key[0][1], f"{axis} =", ha="right", size=7.5)
+    for (left, top), (at, style) in zip(key, styles.items(), strict=True):
+        figure.key([left, left + 0.08, left + 0.16], top, markevery=[1], **(style | {"ms": 4.5}))
+        figure.write(left + 0.19, top, x_value(at), size=7.5)
     return figure
 
 
@@ -78,12 +83,12 @@ def _thinned(lines: Sequence[Line]) -> list[Line]:
     return [lines[int(place)] for place in places]
 
 
-def _styles(dims: Sequence[int]) -> dict[int, dict[str, Any]]:
-    """From dark to light as d grows, which grey keeps."""
-    colours = colormaps["viridis"](np.linspace(0, 0.85, len(dims)))
+def _styles(values: Sequence[float]) -> dict[float, dict[str, Any]]:
+    """From dark to light as the value grows, which grey keeps."""
+    colours = colormaps["viridis"](np.linspace(0, 0.85, len(values)))
     return {
-        d: {"color": colour, "marker": MARKERS[i % len(MARKERS)], "ms": 2.8, "mew": 0, "lw": 1}
-        for i, (d, colour) in enumerate(zip(dims, colours, strict=True))
+        at: {"color": colour, "marker": MARKERS[i % len(MARKERS)], "ms": 2.8, "mew": 0, "lw": 1}
+        for i, (at, colour) in enumerate(zip(values, colours, strict=True))
     }
 
 
@@ -105,11 +110,10 @@ def _draw(axes: Axes, line: Line, style: dict[str, Any], limits: tuple[float, fl
         axes.plot(*line.star, "o", ms=5, mfc="white", mec=style["color"], mew=1.1, zorder=3)
 
 
-def _key(figure: Sheet, styles: Mapping[int, dict[str, Any]], top: float) -> None:
-    step = (WIDTH - LEFT - RIGHT) / KEYS_IN_A_ROW
-    figure.write(LEFT - 0.08, top, "d =", ha="right", size=7.5)
-    for place, (d, style) in enumerate(styles.items()):
-        row, column = divmod(place, KEYS_IN_A_ROW)
-        x, down = LEFT + column * step, top + row * KEY_ROW
-        figure.key([x, x + 0.08, x + 0.16], down, markevery=[1], **(style | {"ms": 4.5}))
-        figure.write(x + 0.19, down, str(d), size=7.5)
+def _key_places(axis: str, values: Sequence[float], top: float) -> list[tuple[float, float]]:
+    """Where each value stands in the key, after the axis's name."""
+    left = max(LEFT, 0.2 + text_width(f"{axis} =", size=7.5))
+    step = max(0.583, 0.27 + text_width(max(map(x_value, values), key=len), size=7.5))
+    in_a_row = max(1, int((WIDTH - left - RIGHT + 0.01) / step))
+    places = (divmod(place, in_a_row) for place in range(len(values)))
+    return [(left + column * step, top + row * KEY_ROW) for row, column in places]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -26,5 +26,5 @@ class Study:
     status: Status | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     """The version of each package that took part, by name."""
-    traces: Mapping[Cell, Sequence[Trace]] = field(default_factory=dict)
-    """The training traces of the seeds of the cell nearest n*, for each arm and d."""
+    traces: Mapping[Cell, Mapping[int, Trace]] = field(default_factory=dict)
+    """By seed, the training traces of the cell nearest n*, for each arm and x."""

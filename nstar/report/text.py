@@ -1,7 +1,7 @@
 """Results, statuses and plans, for a terminal or a notebook. Users' text is never markup."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from html import escape
 
@@ -11,7 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from nstar.estimates import BaseResults, Comparison, Estimate
+from nstar.estimates import AtX, BaseResults, Censoring, Estimate
 from nstar.plans import Plan
 from nstar.report import wording
 from nstar.status import Status
@@ -60,7 +60,8 @@ def _table(*headings: str, rows: Iterable[Iterable[object]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         right = heading.startswith(">")
-        table.add_column(heading.lstrip(">"), justify="right" if right else "left", overflow="fold")
+        name = _text(heading.removeprefix(">"))
+        table.add_column(name, justify="right" if right else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(_text, row))
     return table
@@ -76,14 +77,13 @@ def _estimate(estimate: Estimate | None) -> Iterator[str]:
     return _signs(wording.slope(estimate.value), wording.interval(estimate))
 
 
-def _ends(sizes: list[tuple[str, int]]) -> Iterator[str]:
-    return _signs(
-        ", ".join(f"{size} at d={d}" for size, d in dict.fromkeys(sizes[:1] + sizes[-1:]))
+def _ends(results: BaseResults, sizes: Sequence[tuple[AtX, float, Censoring | None]]) -> str:
+    """The first and the last size, each with its x."""
+    return ", ".join(
+        f"{wording.bounded(size, censored).translate(_SIGNS)} at "
+        f"{wording.axis_name(results)}={wording.x_value(at.x)}"
+        for at, size, censored in dict.fromkeys([*sizes[:1], *sizes[-1:]])
     )
-
-
-def _gains(pair: Comparison) -> Iterator[str]:
-    return _ends([(wording.bounded(at.value, at.censored), at.d) for at in pair.gains])
 
 
 def exponents(results: BaseResults) -> Table:
@@ -92,7 +92,7 @@ def exponents(results: BaseResults) -> Table:
             label,
             *_estimate(arm.exponent),
             arm.law,
-            *_ends([(wording.bounded(at.n, at.censored), at.d) for at in arm.thresholds]),
+            _ends(results, [(at, at.n, at.censored) for at in arm.thresholds]),
         )
         for label, arm in results.arms.items()
     )
@@ -105,7 +105,7 @@ def results_view(results: BaseResults) -> Group:
     thresholds = (
         (
             label if at is arm.thresholds[0] else "",
-            at.d,
+            wording.x_value(at.x),
             *_signs(
                 wording.bounded(at.n, at.censored),
                 wording.size_interval(at) or "a bound",
@@ -117,12 +117,26 @@ def results_view(results: BaseResults) -> Group:
     )
     parts: list[RenderableType] = [
         _text(f"{wording.definition(results)}\n"),
-        _table("Arm", ">d", ">n*", "95% interval", ">Norm at n*", rows=thresholds),
+        _table(
+            "Arm",
+            f">{wording.axis_name(results)}",
+            ">n*",
+            "95% interval",
+            ">Norm at n*",
+            rows=thresholds,
+        ),
         "",
         exponents(results),
     ]
     if compared := results.comparisons[:MOST_COMPARISONS]:
-        rows = ((*pair.arms, *_estimate(pair.difference), *_gains(pair)) for pair in compared)
+        rows = (
+            (
+                *pair.arms,
+                *_estimate(pair.difference),
+                _ends(results, [(at, at.value, at.censored) for at in pair.gains]),
+            )
+            for pair in compared
+        )
         headings = ("Arm", "Against", ">Difference of exponents", "95% interval", "Ratio of n*")
         parts += ["", _table(*headings, rows=rows)]
     if (more := len(results.comparisons) - MOST_COMPARISONS) > 0:
@@ -143,7 +157,7 @@ def counts(status: Status) -> str:
 
 def faults(status: Status) -> Iterator[str]:
     for fault in status.faults:
-        place = ", ".join(filter(None, [fault.arm, f"d={fault.d}" if fault.d else None]))
+        place = wording.fault_place(fault)
         heading = f"Failed ({place}): {fault.message}" if place else f"Failed: {fault.message}"
         yield f"{fault.traceback.rstrip()}\n{heading}" if fault.traceback else heading
 

@@ -3,9 +3,10 @@
 import unicodedata
 from collections.abc import Iterable
 
-from nstar.estimates import BaseResults, Censoring, Estimate, Gain, Threshold
+from nstar.estimates import ArmResults, BaseResults, Censoring, Estimate, Gain, Threshold
+from nstar.status import Fault
 
-BOUNDS: dict[Censoring | None, str] = {"above": "≥ ", "below": "≤ ", None: ""}
+_BOUNDS: dict[Censoring | None, str] = {"above": "≥ ", "below": "≤ ", None: ""}
 METRICS = {
     "relative_mse": "relative MSE",
     "noisy_mse": "MSE on noisy labels",
@@ -20,8 +21,28 @@ def size(value: float | None) -> str:
     return f"{value:,.0f}" if 99.5 <= value < 1e9 else f"{value:.3g}"
 
 
+def x_value(x: float) -> str:
+    return str(x) if isinstance(x, int) else f"{x:.6g}"
+
+
+def x_span(arm: ArmResults, joint: str) -> str:
+    """From the arm's first x to its last."""
+    ends = arm.thresholds[:1] + arm.thresholds[-1:]
+    return joint.join(dict.fromkeys(x_value(at.x) for at in ends))
+
+
+def axis_name(results: BaseResults) -> str:
+    return one_line(results.axis, 40)
+
+
+def fault_place(fault: Fault) -> str:
+    """Such as ``cnn at d=8``. Empty for a fault of the whole sweep."""
+    at = "" if fault.x is None else f" at {fault.axis}={x_value(fault.x)}"
+    return "" if fault.arm is None else one_line(fault.arm, 100) + at
+
+
 def bounded(value: float, censored: Censoring | None) -> str:
-    return BOUNDS[censored] + size(value)
+    return _BOUNDS[censored] + size(value)
 
 
 def size_interval(of: Threshold | Gain) -> str:

@@ -7,8 +7,10 @@ whatever the environment held, and passes to every child process.
 import os
 import site
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nstar.settings import Settings
+if TYPE_CHECKING:  # the process of MLflow's client loads no settings
+    from nstar.settings import Settings
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
@@ -20,7 +22,7 @@ def guard_mlflow() -> None:
     os.environ.update(MLFLOW_GUARDS)
 
 
-def guard_ray(settings: Settings, *, embedded: bool) -> None:
+def guard_ray(settings: "Settings", *, embedded: bool) -> None:
     """Prepare this process to import Ray, and to start it or join a cluster.
 
     An embedded Ray is also held to loopback, both for listening and for finding its own address.
@@ -34,7 +36,7 @@ def guard_ray(settings: Settings, *, embedded: bool) -> None:
         os.environ.pop(_LOOPBACK_ONLY, None)  # with it, a node refuses to join
 
 
-def _move_home(settings: Settings) -> None:
+def _move_home(settings: "Settings") -> None:
     """Ray asks cloud metadata servers where it runs, unless HOME holds a cluster's config file."""
     home = settings.home / "ray"
     home.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,7 @@ def made_up_study(exponents, *, name="made up", change=None, status=None, **shap
         status=Status(**(standing | (status or {}))),
         versions={"numpy": np.__version__},
         traces={
-            Cell(arm, d, 64): [trace]
+            Cell(arm, d, 64): {0: trace}
             for arm, d in set(zip(table["arm"], table["d"], strict=True))
             if not failed
         },

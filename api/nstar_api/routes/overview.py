@@ -6,6 +6,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nstar import __version__
 from nstar.errors import NotFoundError
+from nstar.report import wording
+from nstar.report.text import counts
 from nstar.spec.writing import dump_document
 from nstar.status import Status
 from nstar_api.inputs import Offset, TheStore
@@ -46,6 +48,8 @@ def overview(store: TheStore, sweep: str | None = None, offset: Offset = 0) -> H
     page = _TEMPLATES.get_template("overview.html").render(
         view,
         health=health,
+        wording=wording,
+        counts=counts,
         offset=offset,
         page=PAGE,
         version=__version__,

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import HTMLResponse
 
+from nstar.report.cache import figure_files
+from nstar.report.content import Content
 from nstar.results import Results
 from nstar.status import Reply
 from nstar_api.errors import responses
-from nstar_api.inputs import Offset, SweepId, TheStore
+from nstar_api.inputs import Offset, SweepId, TheSettings, TheStore
 
 # A report holds users' text, so it may run and fetch nothing, even if escaping should slip.
 _INERT = {
@@ -73,28 +75,27 @@ def spec(id: SweepId, store: TheStore) -> Response:
 
 
 @router.get("/report", response_class=HTMLResponse)
-def report(id: SweepId, store: TheStore) -> HTMLResponse:
+def report(id: SweepId, store: TheStore, settings: TheSettings) -> HTMLResponse:
     """One self-contained page."""
-    from nstar.report.page import render
+    from nstar.report.files import report_page
 
-    return HTMLResponse(render(store.study(id)), headers=_INERT)
+    return HTMLResponse(report_page(store.study(id), settings.home), headers=_INERT)
 
 
 @router.get("/plot.svg", **_gives("image/svg+xml"))
-def plot(id: SweepId, store: TheStore) -> Response:
-    """n* against d, so far."""
-    from nstar.report.figures import scaling_svg
-
-    return Response(scaling_svg(store.results(id)), media_type="image/svg+xml", headers=_INERT)
+def plot(id: SweepId, store: TheStore, settings: TheSettings) -> Response:
+    """n* against the swept axis, so far."""
+    drawn = figure_files(Content(store.results(id)), ["svg"], settings.home, ["n_star"])
+    return Response(drawn["n_star.svg"], media_type="image/svg+xml", headers=_INERT)
 
 
 @router.get("/files.zip", **_gives("application/zip"))
-def archive(id: SweepId, store: TheStore) -> Response:
+def archive(id: SweepId, store: TheStore, settings: TheSettings) -> Response:
     """All that `nstar run --out` writes."""
     from nstar.report.files import files
 
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as packed:
-        for name, content in files(store.study(id)).items():
+        for name, content in files(store.study(id), settings.home).items():
             packed.writestr(name, content)
     return _download(buffer.getvalue(), "application/zip", f"nstar-{id}.zip")

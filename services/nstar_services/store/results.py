@@ -148,7 +148,7 @@ class SweepResults(Transactional):
             spec=spec,
             status=status,
             versions=versions,
-            traces={cell: list(seeds.values()) for cell, seeds in traces.items() if seeds},
+            traces={cell: seeds for cell, seeds in traces.items() if seeds},
         )
 
     @reads
@@ -157,13 +157,6 @@ class SweepResults(Transactional):
     ) -> dict[Cell, dict[int, Trace]]:
         arms = list(spec.arms)
         return {cell: _traces(connection, sweep, arms.index(cell.arm), cell) for cell in cells}
-
-    @reads
-    def traces(self, connection: Connection, sweep_id: str, cell: Cell) -> dict[int, Trace]:
-        """The traces of one cell, by seed."""
-        number = find(connection, sweep_id).number
-        arms = list(spec_of(connection, number).arms)
-        return _traces(connection, number, arms.index(cell.arm), cell) if cell.arm in arms else {}
 
     @reads
     def cached_outcomes(

@@ -1,19 +1,20 @@
-"""The one module that imports MLflow. It applies the guards first."""
+"""What nstar asks of MLflow, and the embedded store. `configure` comes before any import of it."""
 
 import fcntl
 import logging
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
+from nstar.errors import NstarError
 from nstar_services.guards import guard_mlflow
 from nstar_services.tracking.location import Location, sqlite_uri
 
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
 
 _PROXY = "mlflow-artifacts:/"
 """Artifacts under this prefix are served by whichever MLflow server runs on the store."""
-_METRICS_PER_CALL = 1000
-_TEXTS_PER_CALL = 50
+
+
+class MlflowError(NstarError):
+    """A call to MLflow failed. The message is the innermost error's, which is the readable one."""
 
 
 class Point(NamedTuple):
@@ -45,7 +48,8 @@ class StoredRun:
     artifact_uri: str
 
 
-def _configure() -> None:
+def configure() -> None:
+    """MLflow reads these settings as it is imported."""
     guard_mlflow()
     # A retry of `create_run` whose reply was lost would double the run. The exporter retries
     # by itself, and looks first.
@@ -75,6 +79,7 @@ def _prepare_database(location: Location) -> None:
         stamp.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory(prefix="nstar-mlflow-") as folder:
             draft = Path(folder, "draft.db")
+            _on_connecting(draft, "PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY")
             if location.database.exists() and location.database.stat().st_size:
                 _copy_database(location.database, draft)
                 with closing(sqlite3.connect(draft)) as copy:
@@ -90,6 +95,18 @@ def _prepare_database(location: Location) -> None:
         stamp.write_text(installed)
 
 
+def _on_connecting(database: Path, pragmas: str) -> None:
+    """Run these on each connection that MLflow opens to that file."""
+    from sqlalchemy import Engine, event
+
+    @event.listens_for(Engine, "connect")
+    def apply(connection: Any, record: object) -> None:
+        if isinstance(connection, sqlite3.Connection):
+            path = connection.execute("PRAGMA database_list").fetchone()[2]
+            if Path(path) == database.resolve():
+                connection.executescript(pragmas)
+
+
 def _copy_database(source: Path, target: Path) -> None:
     with closing(sqlite3.connect(source)) as a, closing(sqlite3.connect(target)) as b:
         a.backup(b)
@@ -97,7 +114,7 @@ def _copy_database(source: Path, target: Path) -> None:
 
 def server_app(location: Location) -> Any:
     """MLflow's server as an ASGI application: one process, where `mlflow server` is sixteen."""
-    _configure()
+    configure()
     # MLflow's server reads these as it is imported; `mlflow server` sets them the same way.
     os.environ.update(
         _MLFLOW_SERVER_FILE_STORE=location.uri,
@@ -125,19 +142,25 @@ class Backend:
     """The few operations that the exporter needs, on a server or straight on a store."""
 
     def __init__(self, location: Location) -> None:
-        _configure()
-        if location.embedded:
-            _prepare_database(location)
-        from mlflow import MlflowClient
-
-        logging.getLogger("alembic").setLevel(logging.WARNING)
+        configure()
         self._location = location
-        self._connect = partial(MlflowClient, location.uri)
 
     @cached_property
     def _client(self) -> "MlflowClient":
         # A database that is down raises here, and is tried again on the next call.
-        return self._connect()
+        from mlflow import MlflowClient
+
+        logging.getLogger("alembic").setLevel(logging.WARNING)
+        if self._location.embedded:
+            _prepare_database(self._location)
+            _on_connecting(self._location.database, "PRAGMA synchronous=NORMAL")  # until `sync`
+        return MlflowClient(self._location.uri)
+
+    def sync(self) -> None:
+        """Put the embedded store on the disk: once for an export, and not ten times for a run."""
+        if self._location.embedded:
+            with Path(f"{self._location.database}-wal").open("rb") as log:
+                os.fsync(log.fileno())
 
     def ping(self) -> None:
         """Raise unless the store answers. `/health` would say yes to a host that is refused."""
@@ -163,20 +186,21 @@ class Backend:
     def _restore_empty(self, experiment: "Experiment") -> None:
         """A deleted experiment keeps its name, so it must return; what it held stays deleted."""
         self._client.restore_experiment(experiment.experiment_id)
-        for run in list(self.runs(experiment.experiment_id)):
+        for run in self.runs(experiment.experiment_id):
             if not run.deleted:
                 self.delete(run.id)
 
-    def runs(self, experiment: str, tag: tuple[str, str] | None = None) -> Iterator[StoredRun]:
+    def runs(self, experiment: str, tag: tuple[str, str] | None = None) -> list[StoredRun]:
         """The experiment's runs with that tag, deleted or not. The tag's value holds no quote."""
         from mlflow.entities import ViewType
 
         query, token = f"tags.`{tag[0]}` = '{tag[1]}'" if tag else "", None
+        runs: list[StoredRun] = []
         while True:
             page = self._client.search_runs([experiment], query, ViewType.ALL, page_token=token)
-            yield from map(_stored, page)
+            runs += map(_stored, page)
             if not (token := page.token):
-                return
+                return runs
 
     def create(
         self, experiment: str, name: str, tags: Mapping[str, str], started: int
@@ -194,14 +218,10 @@ class Backend:
         from mlflow.entities import Metric, Param, RunTag
 
         metrics = [Metric(p.key, p.value, p.timestamp, p.step) for p in points]
-        batches: list[tuple[str, list[Any], int]] = [
-            ("params", [Param(*item) for item in (params or {}).items()], _TEXTS_PER_CALL),
-            ("metrics", metrics, _METRICS_PER_CALL),
-            ("tags", [RunTag(*item) for item in (tags or {}).items()], _TEXTS_PER_CALL),
-        ]
-        for kind, items, size in batches:
-            for start in range(0, len(items), size):
-                self._client.log_batch(run, synchronous=True, **{kind: items[start : start + size]})
+        pairs = [Param(*item) for item in (params or {}).items()]
+        marks = [RunTag(*item) for item in (tags or {}).items()]
+        # The client splits these into batches that a server accepts.
+        self._client.log_batch(run, metrics, pairs, marks, synchronous=True)
 
     def history(self, run: str, key: str) -> list[Point]:
         metrics = self._client.get_metric_history(run, key)

@@ -6,25 +6,27 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from itertools import count
-from typing import NoReturn
+from typing import NoReturn, cast
 from urllib.parse import urlsplit
 
 from nstar.errors import NotFoundError, UnavailableError
+from nstar.report.files import files
 from nstar.settings import Settings
 from nstar.status import Status
 from nstar_services.store import Store, new_holder
 from nstar_services.tracking import names
-from nstar_services.tracking.backend import Backend
+from nstar_services.tracking.backend import Backend, MlflowError
 from nstar_services.tracking.layout import Snapshot, sweep_run
-from nstar_services.tracking.location import Location, without_logins
 from nstar_services.tracking.mirror import mirror
+from nstar_services.tracking.process import BackendProcess
 
 logger = logging.getLogger(__name__)
 
 _LOCK = "exporter"
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05
 _PROGRESS_SECONDS = 10
 """The least time between two exports of a running sweep."""
 _REST = 20
@@ -52,16 +54,18 @@ class Exporter:
         self,
         settings: Settings,
         store: Store,
+        backend: BackendProcess,
         *,
         only: str | None = None,
         ui_url: str | None = None,
         watch_ui: bool = False,
     ) -> None:
         self._store, self._only, self._server = store, only, ui_url if watch_ui else None
-        self._location = Location.of(settings)
+        self._location = backend.location
         self._ui_url = self._location.ui_url(ui_url)
         self._lease_seconds = settings.lease_seconds
-        self._backend = Backend(self._location)
+        self._home = settings.home
+        self._process, self._backend = backend, cast(Backend, backend)
         self._holder = new_holder()
         self._behind: dict[str, _Progress] = {}
         self._rested_at = 0.0
@@ -69,6 +73,7 @@ class Exporter:
 
     def run(self) -> NoReturn:
         relinked = self._only is not None
+        self._check_store()  # wait for MLflow's client first: a short sweep is then exported once
         with _repeating(self._report_health, seconds=2):
             while True:
                 try:
@@ -89,7 +94,7 @@ class Exporter:
         with self._turn() as ours:
             if not ours:
                 return False
-            started = time.thread_time()
+            started = self._cpu_seconds()
             try:
                 self.export(sweep_id)
             except NotFoundError:
@@ -102,8 +107,11 @@ class Exporter:
         progress.failures = 0
         progress.not_before = time.monotonic() + _PROGRESS_SECONDS
         if not progress.status.ended:
-            self._rested_at = time.monotonic() + _REST * (time.thread_time() - started)
+            self._rested_at = time.monotonic() + _REST * (self._cpu_seconds() - started)
         return True
+
+    def _cpu_seconds(self) -> float:
+        return time.thread_time() + self._process.cpu_seconds
 
     def export(self, sweep_id: str) -> None:
         """Bring MLflow up to the sweep's present state."""
@@ -124,19 +132,17 @@ class Exporter:
             logger.info("sweep=%s exported to MLflow", sweep_id)
 
     def _snapshot(self, status: Status) -> Snapshot:
-        store, spec = self._store, self._store.spec(status.id)
+        store = self._store
         if status.ended:
             study = store.study(status.id)
             status = study.status or status
-            if status.ended:  # unless it was retried this instant
-                traces = {cell: store.traces(status.id, cell) for cell in study.traces}
+            if status.ended and study.spec:  # unless it was retried this instant
+                made = partial(files, study, self._home)
                 return Snapshot(
-                    status=status, spec=spec, results=study.results, study=study, traces=traces
+                    status=status, spec=study.spec, results=study.results, study=study, files=made
                 )
-        begun = status.trials.done or status.trials.failed
-        return Snapshot(
-            status=status, spec=spec, results=store.results(status.id) if begun else None
-        )
+        results = store.results(status.id) if status.trials.done or status.trials.failed else None
+        return Snapshot(status=status, spec=store.spec(status.id), results=results)
 
     def _most_due(self) -> str | None:
         now = time.monotonic()
@@ -217,8 +223,8 @@ class Exporter:
     def _check_store(self) -> str | None:
         try:
             self._backend.ping()
-        except Exception as error:
-            return f"MLflow at {self._location.shown_uri} cannot be used: {_root_cause(error)}"
+        except MlflowError as error:
+            return f"MLflow at {self._location.shown_uri} cannot be used: {error}"
         return None
 
     def _check_server(self) -> str | None:
@@ -233,13 +239,6 @@ class Exporter:
         finally:
             connection.close()
         return None if code == 200 else f"MLflow's UI at {self._server} answers with status {code}."
-
-
-def _root_cause(error: BaseException) -> str:
-    """The innermost error, which is the readable one."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return without_logins(str(error).strip().partition("\n")[0] or type(error).__name__)[:300]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The runs that show one sweep: the sweep, its arms, and each arm at each d.
+"""The runs that show one sweep: the sweep, its arms, and each arm at each x.
 
 MLflow cannot take a metric back, so only final values are laid out. While a sweep runs, those are
 the cells whose seeds have all finished; n* and the exponents wait for its end.
@@ -8,25 +8,24 @@ import csv
 import io
 import json
 import math
-import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
-from nstar.estimates import ArmResults, Curve, Estimate, Threshold
+from nstar.estimates import ArmResults, Curve, Estimate, Threshold, plain
 from nstar.report import Study
+from nstar.report.content import median_trace
 from nstar.results import Results
 from nstar.spec.sweep import SweepSpec
 from nstar.status import Status
-from nstar.trials import Cell, Trace
+from nstar.trials import Trace
 from nstar_services.tracking import names
 from nstar_services.tracking.backend import Point
-from nstar_services.tracking.mirror import ARM_TAG, D_TAG, SWEEP_TAG, Run
+from nstar_services.tracking.mirror import ARM_TAG, D_TAG, SWEEP_TAG, X_TAG, Run
 
 _RUN_STATUS = {
     "queued": "SCHEDULED",
@@ -50,8 +49,8 @@ class Snapshot:
     """None until a trial has finished."""
     study: Study | None = None
     """None until the sweep has ended."""
-    traces: Mapping[Cell, Mapping[int, Trace]] = field(default_factory=dict)
-    """By seed, for the cell nearest n* of each arm and d."""
+    files: Callable[[], Mapping[str, bytes]] | None = None
+    """Makes the study's files."""
 
 
 def sweep_run(snapshot: Snapshot) -> Run:
@@ -64,11 +63,11 @@ class _Layout:
         # Times come from the database, so that logging a point again changes nothing.
         self._started = _milliseconds(self._status.created_at)
         self._ended = None
-        self._failed: set[tuple[str, int]] = set()
+        self._failed: set[tuple[str, float]] = set()
         if (study := snapshot.study) is not None:
             self._ended = _milliseconds(self._status.ended_at or self._status.created_at)
             failed = study.table[study.table["state"] == "failed"]
-            self._failed = set(zip(failed["arm"], map(int, failed["d"]), strict=True))
+            self._failed = set(zip(failed["arm"], map(plain, failed["x"]), strict=True))
 
     def sweep(self) -> Run:
         study, results = self._snapshot.study, self._snapshot.results
@@ -95,12 +94,12 @@ class _Layout:
             tags=tags,
             params=_params(self._spec, without={"name", "arms", "priority"}),
             scalars=tuple(scalars),
-            files=study and partial(_sweep_files, study),
+            files=self._snapshot.files,
             children=tuple(self._arm(label, arm) for label, arm in arms.items()),
         )
 
     def _arm(self, label: str, arm: ArmResults) -> Run:
-        failed_dims = {d for failed, d in self._failed if failed == label}
+        failed_at = {x for failed, x in self._failed if failed == label}
         tags = {ARM_TAG: label, "nstar.priors": " ".join(arm.priors)}
         curves: list[Point] = []
         scalars: list[Point] = []
@@ -110,50 +109,59 @@ class _Layout:
             scalars += self._scalar("theory_exponent", arm.theory_exponent)
             for at in (at for at in arm.thresholds if at.censored is None):  # a bound is no value
                 values = {"n_star": at.n, "n_star_low": at.low, "n_star_high": at.high}
-                curves += self._points(at.d, values | {"param_norm_at_n_star": at.param_norm})
+                curves += self._at_x(label, at.x, values | {"param_norm_at_n_star": at.param_norm})
             for at in (at for at in arm.doubled_effort if at.censored is None):
-                curves += self._points(at.d, {"n_star_doubled_effort": at.n})
+                curves += self._at_x(label, at.x, {"n_star_doubled_effort": at.n})
             tags |= {f"nstar.warning.{w.code}": w.message for w in arm.warnings} | {
                 "nstar.law": arm.law,
                 "nstar.warnings": ", ".join(warning.code for warning in arm.warnings),
                 _NOTE: _note(_caveats(arm)),
             }
-        by_d = {curve.d: curve for curve in arm.curves}
-        thresholds = {at.d: at for at in arm.thresholds}
+        curves_at = {curve.x: curve for curve in arm.curves}
+        thresholds = {at.x: at for at in arm.thresholds}
         return self._run(
             label,
-            failed=bool(failed_dims) or not arm.curves,
+            failed=bool(failed_at) or not arm.curves,
             tags=tags,
             params=_params(self._spec.arms[label]),
-            curves=tuple(curves),
+            curves=tuple(dict.fromkeys(curves)),
             scalars=tuple(scalars),
             children=tuple(
-                self._arm_at(label, d, by_d.get(d), thresholds.get(d))
-                for d in sorted(by_d.keys() | failed_dims)
+                self._arm_at(label, x, curves_at.get(x), thresholds.get(x))
+                for x in sorted(curves_at.keys() | failed_at)
             ),
         )
 
-    def _arm_at(self, label: str, d: int, curve: Curve | None, at: Threshold | None) -> Run:
-        tags = {ARM_TAG: label, D_TAG: str(d)}
+    def _arm_at(self, label: str, x: float, curve: Curve | None, at: Threshold | None) -> Run:
+        spec, study = self._spec, self._snapshot.study
+        d = str(spec.d_of(label, x))
+        tags = {ARM_TAG: label, D_TAG: d} | ({X_TAG: str(x)} if spec.axis else {})
         curves = list(self._curve(curve)) if curve else []
-        if self._ended is not None and at is not None and at.censored:
+        if study is not None and at is not None and at.censored:
             tags["nstar.censored"] = f"n* is {at.censored} {at.n:g}"
         files = None
-        for cell, traces in self._snapshot.traces.items():
-            if (cell.arm, cell.x) == (label, d) and traces:
+        for cell, traces in study.traces.items() if study else ():
+            if (cell.arm, cell.x) == (label, x):
                 tags["nstar.trace_n"] = str(cell.n)
-                curves += self._median_trace(traces)
+                for step, loss, norm in median_trace(traces.values()):
+                    curves += self._points(step, {"trace/loss": loss, "trace/norm": norm})
                 files = partial(_trace_file, cell.n, traces)
-        arm = self._spec.arms[label]
+        _, model, training = spec.resolved(label, x)
+        params = {"d": d} | _params({"model": model, "training": training})
         return self._run(
-            f"{label} d={d}",
-            failed=(label, d) in self._failed,
+            f"{label} {spec.axis_name}={x}",
+            failed=(label, x) in self._failed,
             tags=tags,
-            params={"d": str(d)}
-            | _params({"model": arm.model.at(d), "training": arm.training.at(d)}),
+            params=params | ({names.key(spec.axis_name): str(x)} if spec.axis else {}),
             curves=tuple(curves),
             files=files,
         )
+
+    def _at_x(self, label: str, x: float, values: Mapping[str, float | None]) -> list[Point]:
+        """A step is a whole number: x if every x is one, and otherwise x's rank, from 1."""
+        xs = self._spec.values_of(label)
+        step = int(x) if all(x == int(x) for x in xs) else xs.index(x) + 1
+        return self._points(step, {**values, "x": x if self._spec.axis else None})
 
     def _run(self, name: str, *, failed: bool, tags: Mapping[str, str], **content: Any) -> Run:
         """``failed`` says whether this run has a share in the sweep's failure, if it failed."""
@@ -179,15 +187,6 @@ class _Layout:
             if self._ended is not None or curve.seeds[i] == self._spec.seeds:
                 values = {key: column[i] for key, column in columns.items()}
                 yield from self._points(n, values | {"diverged_seeds": curve.diverged[i] or None})
-
-    def _median_trace(self, traces: Mapping[int, Trace]) -> Iterator[Point]:
-        by_step = defaultdict(list)
-        for trace in traces.values():
-            for step, loss, norm in zip(trace.steps, trace.loss, trace.norm, strict=True):
-                by_step[step].append((loss, norm))
-        for step, pairs in sorted(by_step.items()):
-            loss, norm = map(statistics.median, zip(*pairs, strict=True))
-            yield from self._points(step, {"trace/loss": loss, "trace/norm": norm})
 
     def _points(self, step: int, values: Mapping[str, float | None]) -> list[Point]:
         return [
@@ -237,12 +236,6 @@ def _flat(prefix: str, content: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         elif value is not None:
             text = value if isinstance(value, str) else json.dumps(value)
             yield names.key(prefix + name), names.value(text)
-
-
-def _sweep_files(study: Study) -> Mapping[str, bytes]:
-    from nstar.report.files import files
-
-    return files(study)
 
 
 def _trace_file(n: int, traces: Mapping[int, Trace]) -> dict[str, bytes]:

@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import urlsplit
 
-from nstar.settings import Settings
+if TYPE_CHECKING:
+    from nstar.settings import Settings
 
 DEFAULT_UI_URL = "http://127.0.0.1:5000"
 
@@ -19,7 +20,7 @@ class Location:
     public_url: str | None
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: "Settings") -> Self:
         return cls(
             folder=settings.home / "mlflow",
             given_uri=settings.mlflow_tracking_uri,

@@ -13,6 +13,8 @@ from nstar_services.tracking.backend import Backend, Point, StoredRun
 SWEEP_TAG = "nstar.sweep_id"
 ARM_TAG = "nstar.arm"
 D_TAG = "nstar.d"
+X_TAG = "nstar.x"
+"""Only where the axis is not d."""
 _PARENT = "mlflow.parentRunId"
 _DIGEST = "nstar.digest"
 """Written last. A run whose digest matches is complete, and is left alone."""
@@ -21,7 +23,7 @@ _CONCLUDED = "nstar.concluded"
 _SUPERSEDED = "nstar.superseded"
 
 Place = tuple[str | None, str | None]
-"""A run's arm and d, as tagged."""
+"""A run's arm and x, as tagged."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +51,11 @@ def mirror(backend: Backend, experiment: str, sweep: Run) -> None:
     if sweep.ended is not None:
         # A request that timed out earlier may have been carried out since.
         _survey(backend, experiment, sweep_id)
+    backend.sync()
 
 
 def _place(tags: Mapping[str, str]) -> Place:
-    return tags.get(ARM_TAG), tags.get(D_TAG)
+    return tags.get(ARM_TAG), tags.get(X_TAG, tags.get(D_TAG))
 
 
 def _survey(backend: Backend, experiment: str, sweep_id: str) -> dict[Place, StoredRun]:
@@ -79,15 +82,16 @@ def _discard(backend: Backend, run: StoredRun) -> None:
 def _write(backend: Backend, experiment: str, run: Run, found: Mapping[Place, StoredRun]) -> None:
     digest = hashlib.sha256(repr(run).encode()).hexdigest()[:16]
     stored = found.get(_place(run.tags))
+    concluded = {} if run.ended is None else {_CONCLUDED: "true"}
     current = stored is not None and stored.tags.get(_DIGEST) == digest
     if stored is not None and not current and _holds_outdated(backend, stored, run):
         _discard(backend, stored)  # MLflow cannot take a metric back
         stored = None
     if stored is None:
-        stored = backend.create(experiment, run.name, run.tags, run.started)
+        stored = backend.create(experiment, run.name, {**run.tags, **concluded}, run.started)
     if not current:
-        if run.ended is not None:
-            backend.log(stored.id, tags={_CONCLUDED: "true"})
+        if concluded and _CONCLUDED not in stored.tags:
+            backend.log(stored.id, tags=concluded)
         # MLflow refuses to change a parameter, and another release might spell one differently.
         params = {key: text for key, text in run.params.items() if key not in stored.param_keys}
         tags = {key: text for key, text in run.tags.items() if stored.tags.get(key) != text}

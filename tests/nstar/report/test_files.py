@@ -14,10 +14,10 @@ from matplotlib.text import Text
 from PIL import Image
 
 from nstar.report import Study
-from nstar.report.figures import figures, scaling, scaling_svg
-from nstar.report.files import files
+from nstar.report.content import Content
+from nstar.report.figures import figure, scaling
+from nstar.report.files import files, report_page
 from nstar.report.latex import escaped, exponents_table
-from nstar.report.page import render
 from nstar.results import Results
 from nstar.spec.sweep import SweepSpec
 from nstar.statistics.analysis import analyse
@@ -31,6 +31,14 @@ FIGURES = ("n_star", "errors", "norms", "gains", "training")
 @pytest.fixture(scope="module")
 def study():
     return made_up_study({"cnn": 0.1, "lcn": 1.0})
+
+
+def figures(study):
+    return {name: figure(Content.of(study), name) for name in FIGURES}
+
+
+def scaling_svg(results):
+    return scaling(results).saved("svg")
 
 
 def texts(figure):
@@ -57,8 +65,9 @@ def test_the_files_hold_the_study(study):
 
 def test_a_prior_is_disclosed_wherever_its_result_is_shown(study):
     (prior,) = study.results.arms["cnn"].priors
-    for figure in figures(study).values():
-        assert prior in " ".join(texts(figure))
+    for drawn in figures(study).values():
+        assert prior in " ".join(texts(drawn))
+    assert prior in " ".join(str(study.results).split())
     assert escaped(prior) in exponents_table(study.results)
 
 
@@ -162,7 +171,7 @@ def extremes(rows):
 )
 def test_a_sweep_in_any_state_has_a_report(shape, words):
     study = made_up_study({"a": 1.0}, dims=(8, 16), seeds=2, **shape)
-    assert words in render(study).lower()
+    assert words in report_page(study).lower()
     assert scaling(study.results).saved("png")
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from nstar.report.page import render
+from nstar.report.files import report_page
 from nstar.status import Fault
 from tests.support.studies import made_up_study
 
@@ -21,7 +21,7 @@ def test_the_report_stands_alone_and_shows_labels_as_text(tmp_path):
         status={"state": "partial", "faults": [fault], "notices": [HOSTILE]},
     )
     path = tmp_path / "report.html"
-    path.write_text(render(study), encoding="utf-8")
+    path.write_text(report_page(study), encoding="utf-8")
     requests, complaints = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

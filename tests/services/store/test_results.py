@@ -52,8 +52,7 @@ def test_a_study_has_the_traces_nearest_to_n_star(store, queue):
     sweep = fill(store, queue, spec_of(dims=[8, 32]))  # errors cross the target at n = 2.2 d
     traces = store.study(sweep).traces
     assert list(traces) == [Cell("cnn", 8, 8), Cell("cnn", 32, 64)]
-    assert traces[Cell("cnn", 32, 64)] == [record(64, seed, 32).trace for seed in range(3)]
-    assert store.traces(sweep, Cell("cnn", 8, 512))[2] == record(512, 2, 8).trace
+    assert traces[Cell("cnn", 32, 64)] == {seed: record(64, seed, 32).trace for seed in range(3)}
 
 
 def test_the_cache_answers_for_the_seeds_that_are_asked(store, queue):

@@ -1,4 +1,4 @@
-"""Charts of an estimate against d, with intervals, bounds as arrows, and a name on each line."""
+"""Charts of an estimate against x, with intervals, bounds as arrows, and a name on each line."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ ROOMY = 7
 
 
 class Point(NamedTuple):
-    d: int
+    x: float
     value: float
     low: float | None
     high: float | None
@@ -61,8 +61,8 @@ class Series:
     """What stands after the name where there is no room for the details."""
     fit: PowerLaw | None = None
     theory_exponent: float | None = None
-    guides: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
-    """Named values that theory gives, by d."""
+    guides: Mapping[str, Mapping[float, float]] = field(default_factory=dict)
+    """Named values that theory gives, by x."""
 
     @property
     def colour(self) -> str:
@@ -94,7 +94,12 @@ class _Name:
 
 
 def chart(
-    series: Sequence[Series], *, quantity: str, notes: Sequence[str], level: float | None = None
+    series: Sequence[Series],
+    *,
+    axis: str,
+    quantity: str,
+    notes: Sequence[str],
+    level: float | None = None,
 ) -> Sheet:
     """``level`` is a value to mark with a rule."""
     names = [_Name.of(one, brief=len(series) > ROOMY) for one in series]
@@ -102,7 +107,12 @@ def chart(
     width = max(2.5, WIDTH - LEFT - 0.3 - max((name.width for name in names), default=0))
     figure = sheet(TOP + height + BOTTOM, notes)
     axes = figure.place(LEFT, TOP, width, height)
-    figure.write(LEFT + width / 2, TOP + height + 0.33, "input dimension d", ha="center")
+    figure.write(
+        LEFT + width / 2,
+        TOP + height + 0.33,
+        "input dimension d" if axis == "d" else axis,
+        ha="center",
+    )
     figure.write(0.18, TOP + height / 2, quantity, ha="center", rotation=90)
     if not series:
         axes.set(xticks=[], yticks=[])
@@ -110,11 +120,11 @@ def chart(
         return figure
 
     points = [point for one in series for point in one.points]
-    dims = sorted({point.d for point in points})
+    xs = sorted({point.x for point in points})
     # One very wide interval may leave the chart, so that it does not flatten everything else.
     ends = [min(max(end, p.value / 5), p.value * 5) for p in points for end in p[1:4] if end]
     ends += [value for one in series for guide in one.guides.values() for value in guide.values()]
-    log_axis(axes.xaxis, *padded(dims, 0.04), most=14, at=dims)
+    log_axis(axes.xaxis, *padded(xs, 0.04), most=14, at=xs)
     log_axis(axes.yaxis, *padded([*ends, *([level] if level else [])], 0.08), most=8)
     if level:
         axes.axhline(level, color=FAINT, linewidth=0.7)
@@ -128,16 +138,16 @@ def chart(
 def _draw(axes: Axes, series: Series) -> None:
     colour = series.colour
     known = [point for point in series.points if point.censored is None]
-    d, value = np.array([point[:2] for point in known]).reshape(-1, 2).T
-    span = np.array([series.points[0].d, series.points[-1].d], dtype=float)
+    x, value = np.array([point[:2] for point in known]).reshape(-1, 2).T
+    span = np.array([series.points[0].x, series.points[-1].x], dtype=float)
     if series.fit:
         axes.plot(span, series.fit.prefactor * span**series.fit.exponent, color=colour, lw=1.4)
     else:
-        axes.plot(d, value, color=colour, lw=0.8, alpha=0.6)
+        axes.plot(x, value, color=colour, lw=0.8, alpha=0.6)
     if series.theory_exponent is not None and len(known) > 1:
         # Theory gives a slope and no constant, so its line goes through the middle of the points.
-        middle_d, middle = np.exp(np.log([d, value]).mean(axis=1))
-        theory = middle * (span / middle_d) ** series.theory_exponent
+        middle_x, middle = np.exp(np.log([x, value]).mean(axis=1))
+        theory = middle * (span / middle_x) ** series.theory_exponent
         axes.plot(span, theory, color=colour, **DOTTED)
     for turn, (name, guide) in enumerate(series.guides.items()):
         points = list(guide.items())
@@ -147,8 +157,8 @@ def _draw(axes: Axes, series: Series) -> None:
         offset = (4, -9) if turn % 2 else (-12, 4)
         axes.annotate(name, tuple(at), xytext=offset, textcoords="offset points", size=7.5)
     bars = [(point.low or point.value, point.high or point.value) for point in known]
-    axes.vlines(d, *np.reshape(bars, (-1, 2)).T, color=colour, lw=1.1)
-    axes.plot(d, value, series.marker, color=colour, ms=5.2, mec="white", mew=0.5, zorder=3)
+    axes.vlines(x, *np.reshape(bars, (-1, 2)).T, color=colour, lw=1.1)
+    axes.plot(x, value, series.marker, color=colour, ms=5.2, mec="white", mew=0.5, zorder=3)
 
 
 def _draw_bounds(axes: Axes, series: Sequence[Series]) -> None:
@@ -157,16 +167,16 @@ def _draw_bounds(axes: Axes, series: Sequence[Series]) -> None:
     for one in series:
         for point in one.points:
             if point.censored:
-                sharing[point.d, point.value, point.censored].append(one)
-    for (d, value, side), group in sharing.items():
+                sharing[point.x, point.value, point.censored].append(one)
+    for (x, value, side), group in sharing.items():
         step = min(6, 24 / len(group))
         for turn, one in enumerate(group):
             shift = ScaledTranslation(
                 step * (turn - (len(group) - 1) / 2) / 72, 0, axes.figure.dpi_scale_trans
             )
             style: dict[str, Any] = {"color": one.colour, "transform": axes.transData + shift}
-            axes.plot(d, value, marker=ARROWS[side], ms=30, mew=0.9, clip_on=False, **style)
-            axes.plot(d, value, marker=one.marker, ms=4.6, mfc="white", zorder=4, **style)
+            axes.plot(x, value, marker=ARROWS[side], ms=30, mew=0.9, clip_on=False, **style)
+            axes.plot(x, value, marker=one.marker, ms=4.6, mfc="white", zorder=4, **style)
 
 
 def _name(figure: Sheet, axes: Axes, series: Sequence[Series], names: Sequence[_Name]) -> None:

@@ -1,0 +1,118 @@
+"""MLflow's client, in a process that imports nothing else.
+
+Importing MLflow takes longer than all the rest of a cached sweep. In a process of its own it runs
+beside the exporter's other work, and can leave out what only MLflow's other uses need.
+"""
+
+import gc
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from nstar_services.tracking.backend import Backend, MlflowError, configure
+from nstar_services.tracking.location import Location, without_logins
+
+_UNNEEDED = ("numpy", "pandas", "polars", "scipy")
+"""MLflow imports these if they are there, and works without them, as `mlflow-skinny` does."""
+
+
+class BackendProcess:
+    """Has the methods of :class:`Backend`, and runs each call in the child process.
+
+    The child starts at once, is started again if it dies, and ends when this process does.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.cpu_seconds = 0.0
+        """What the calls have cost the child."""
+        self._turn = threading.Lock()
+        self._start()
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.stderr)
+        self._pipe.send(self.location)
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._call, method)
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        with self._turn:
+            if self._pipe.closed:
+                self._start()
+            try:
+                self._pipe.send((method, args, kwargs))
+                result, seconds = self._pipe.recv()
+            except (EOFError, OSError):
+                self.close()
+                raise MlflowError("the process of MLflow's client has stopped") from None
+            self.cpu_seconds += seconds
+        if isinstance(result, MlflowError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._process.kill()  # an export may be cut at any point
+        self._process.wait()
+        self._pipe.close()
+
+
+def _import_mlflow() -> None:
+    configure()
+    # MLflow looks for plug-ins ten times, and each look would read every installed package.
+    metadata.entry_points = metadata.entry_points().select  # type: ignore[assignment]
+    sys.modules.update(dict.fromkeys(_UNNEEDED))  # type: ignore[arg-type]
+    import pydantic
+
+    pydantic.BaseModel.model_config["defer_build"] = True
+    import mlflow  # noqa: F401
+
+    for name in _UNNEEDED:
+        del sys.modules[name]
+
+
+def _portable(error: BaseException) -> MlflowError:
+    """MLflow's errors quote the whole tracking URI, which may hold a password."""
+    whole = without_logins("".join(traceback.format_exception(error)))
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    portable = MlflowError(
+        without_logins(str(error).strip().partition("\n")[0] or type(error).__name__)[:300]
+    )
+    portable.add_note(whole)
+    return portable
+
+
+def _serve(pipe: Connection) -> None:
+    gc.disable()  # imports make much that lasts, and no garbage
+    _import_mlflow()
+    backend = Backend(pipe.recv())
+    with suppress(Exception):  # the first call will meet the same fault, and report it
+        backend.ping()
+    gc.freeze()
+    gc.enable()
+    while True:
+        method, args, kwargs = pipe.recv()
+        started = time.process_time()
+        try:
+            result = getattr(backend, method)(*args, **kwargs)
+        except Exception as error:
+            result = _portable(error)
+        pipe.send((result, time.process_time() - started))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, what finished is still exported
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(0))

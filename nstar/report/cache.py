@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -60,7 +61,7 @@ def _read(paths: dict[File, Path]) -> dict[File, bytes]:
     found = {}
     for file, path in paths.items():
         with suppress(FileNotFoundError):
-            os.utime(path)
+            os.utime(path, ns=(time.time_ns(),) * 2)
             if content := path.read_bytes():  # a power cut can leave a file empty
                 found[file] = content.removeprefix(_NOTHING)
     return found

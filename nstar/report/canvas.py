@@ -60,6 +60,8 @@ STYLE = {
     "ytick.labelsize": 7.5,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
+    "xtick.bottom": False,
+    "ytick.left": False,
     "savefig.dpi": 200,
     "pdf.fonttype": 42,  # publishers refuse Type 3
     "svg.fonttype": "none",  # the browser has fonts for more scripts than a server has

@@ -13,6 +13,7 @@ import uuid
 from collections import Counter
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from nstar.settings import Settings
@@ -46,9 +47,10 @@ class Lab:
         env = environment(folder / "home", **variables)
         self.exporter = closing.enter_context(Command(EXPORTER, env=env, folder=folder))
 
-    def submit(self, name=None, labels=("cnn",)):
+    def submit(self, name=None, labels=("cnn",), **fields):
         arms = dict.fromkeys(labels, tiny_spec()["arms"]["cnn"])
         spec = tiny_spec(name=name or uuid.uuid4().hex, dims=DIMS, samples=SIZES, arms=arms)
+        spec |= fields
         spec["root_seed"] = uuid.uuid4().int % 10**9  # no trial is shared between tests
         return self.store.submit(SweepSpec.parse(json.dumps(spec))).id
 
@@ -165,6 +167,40 @@ def test_a_sweep_becomes_three_levels_of_runs(lab, mlflow):
     experiment = mlflow.get("experiments/get-by-name", experiment_name="three levels")["experiment"]
     route = f"#/experiments/{experiment['experiment_id']}/runs?workflowType=machine_learning"
     assert lab.store.status(sweep_id).links.mlflow == f"https://lab.example/mlflow/{route}"
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "steps"),
+    [("training.steps", [300, 20], [20, 300]), ("task.noise", [0.5, 2.0], [1, 2])],
+)
+def test_another_axis_has_a_run_and_a_step_for_each_value(lab, mlflow, field, values, steps):
+    sweep_id = lab.submit(dims=[8], axis={"field": field, "values": values})
+    xs = lab.store.spec(sweep_id).values_of("cnn")
+    lab.train(sweep_id, lambda x, n, seed: falling(8 * (1 + xs.index(x)), n, seed), dims=xs)
+    lab.finish(sweep_id)
+    thresholds = lab.exported(sweep_id)["arms"]["cnn"]["thresholds"]
+    runs = mlflow.runs(sweep_id)
+    assert set(runs) == {(None, None), ("cnn", None), *(("cnn", x) for x in values)}
+    n_star = [(step, at["n"]) for step, at in zip(steps, thresholds, strict=True)]
+    assert mlflow.history(runs["cnn", None], "n_star") == n_star
+    assert mlflow.history(runs["cnn", None], "x") == list(zip(steps, xs, strict=True))
+    for x in xs:
+        run = runs["cnn", x]
+        assert (run["run_name"], run["tags"]["nstar.d"]) == (f"cnn {field}={x}", "8")
+        assert float(run["params"][field]) == x
+        assert run["tags"]["nstar.trace_n"]
+
+
+def test_the_client_process_is_started_again_and_ends_with_its_exporter(tmp_path, mlflow):
+    with ExitStack() as closing:
+        lab = Lab(tmp_path, closing, MLFLOW_TRACKING_URI=mlflow.url)
+        exporter = psutil.Process(lab.exporter.process.pid)
+        until(exporter.children)[0].kill()
+        sweep_id = lab.run()
+        mlflow.assert_shows(sweep_id, lab.exported(sweep_id))
+        (client,) = exporter.children()
+        exporter.kill()
+        until(lambda: not client.is_running() or client.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_floats_arrive_exactly_and_neither_a_bound_nor_infinity_is_a_value(lab, mlflow):

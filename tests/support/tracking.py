@@ -25,7 +25,7 @@ class Mlflow:
         return reply.raise_for_status()
 
     def runs(self, sweep_id, *, view="ALL"):
-        """A sweep's runs in every experiment, by (arm, d). Fails if any is doubled."""
+        """A sweep's runs in every experiment, by (arm, x). Fails if any is doubled."""
         experiments = self.get("experiments/search", max_results=1000, view_type="ALL")
         found = self.post(
             "runs/search",
@@ -36,8 +36,8 @@ class Mlflow:
         )
         runs = {}
         for run in map(flat_run, found.get("runs", [])):
-            d = run["tags"].get("nstar.d")
-            place = run["tags"].get("nstar.arm"), d and int(d)
+            x = run["tags"].get("nstar.x", run["tags"].get("nstar.d"))
+            place = run["tags"].get("nstar.arm"), x and float(x)
             assert place not in runs, f"The run for {place} is doubled."
             runs[place] = run
         return runs

@@ -149,6 +149,29 @@ def test_latex_escapes_labels():
     }
 
 
+@pytest.mark.parametrize("values", [(0.001, 0.0316227766, 0.25, 1.5), (3, 30, 300, 3000)])
+def test_another_axis_is_named_and_drawn_at_its_values(values):
+    axis = "<i>lr_0"
+    rows = made_up_trials({"a": 0.1, "b": 0.05}, dims=values, seeds=2).rename(columns={"d": axis})
+    table = read_trials(rows, axis=axis)
+    results = analyse(table, target_error=0.1, statistic="median")
+    study, shown = Study(results=results, table=table), [f"{x:.6g}" for x in values]
+    drawn = figures(study)
+    points = [[x, at.n] for x, at in zip(values, results.arms["a"].thresholds, strict=True)]
+    assert points in [line.get_xydata().tolist() for line in drawn["n_star"].axes[0].lines]
+    assert {axis, *shown} <= set(texts(drawn["n_star"])) & set(texts(drawn["gains"]))
+    assert {f"{axis} =", *shown} <= set(texts(drawn["errors"]))
+    boxes = [text.get_window_extent() for text in drawn["errors"].texts]
+    assert all(box.x0 > 0 and box.count_overlaps(boxes) == 1 for box in boxes)
+    page = report_page(study)
+    assert axis not in page
+    assert all(f"&lt;i&gt;lr_0 = {x}:" in page for x in shown)
+    assert f"at {axis}={shown[0]}" in str(results)
+    latex = exponents_table(results)
+    assert escaped(axis) in latex
+    assert f"{shown[0]}--{shown[-1]}" in latex
+
+
 def extremes(rows):
     errors = np.select([rows["n"] < 20, rows["n"] < 99, rows["n"] < 999], [np.inf, 1e300, 1e-300])
     return rows.assign(test_error=errors, param_norm=0.0)

@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from nstar.plugins.registry import REGISTERED
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -21,3 +23,11 @@ def _own_home(tmp_path_factory):
         if "NSTAR_CACHE_DIR" not in os.environ:  # one for all, so that each net compiles once
             patch.setenv("NSTAR_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_definitions():
+    """What one test registers, no other sees."""
+    before = len(REGISTERED)
+    yield
+    del REGISTERED[before:]

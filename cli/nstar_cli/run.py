@@ -72,14 +72,13 @@ def run(
 def admit_here(path: Path, store: "Store", settings: "Settings") -> tuple["Settings", "Admitted"]:
     """With no data folder set and no service to hand over to, files may lie beside the spec."""
     from nstar.spec.admission import admit
-    from nstar.spec.sweep import read_spec_file
-    from nstar_services.intake import DATA_FOLDER, parsed
-    from nstar_services.plugins import publish
+    from nstar.spec.sweep import SweepSpec, read_spec_file
+    from nstar_services.intake import DATA_FOLDER
+    from nstar_services.plugins import publish_here
     from nstar_services.supervisor import live_service
 
     source = read_spec_file(path, settings)
-    publish(store, settings)
-    spec = parsed(source, store, settings)
+    spec = SweepSpec.parse(source, settings=settings, plugins=publish_here(store, settings))
     if (service := live_service(settings)) and (folder := store.published(DATA_FOLDER)):
         try:
             return settings, admit(spec, settings.model_copy(update={"data_dir": Path(folder)}))

@@ -1,4 +1,4 @@
-"""A plug-in's source, with that of the modules beside it that it imports."""
+"""A user's code as workers get it: a file's source with the modules beside it, or a pickle."""
 
 import ast
 import hashlib
@@ -18,8 +18,8 @@ from pydantic import BaseModel
 from nstar.plugins.faults import PluginError
 
 MOST_BYTES = 4 * 2**20
-_NEVER_SENT = sys.stdlib_module_names | {
-    *("nstar", "nstar_api", "nstar_cli", "nstar_services", "nstar_workers"),
+NEVER_SENT = sys.stdlib_module_names | {
+    *("nstar", "nstar_api", "nstar_cli", "nstar_papers", "nstar_services", "nstar_workers"),
     *("numpy", "pydantic", "sklearn", "torch"),
 }
 
@@ -39,12 +39,27 @@ class Bundle(BaseModel, frozen=True):
     """The module whose import registers the models and tasks."""
     modules: dict[str, Module]
 
+    @property
+    def path(self) -> str:
+        return self.modules[self.entry].path
+
     @cached_property
     def sha256(self) -> str:
         """Of the code alone: neither the folder nor the line endings change it."""
         sources = {name: module.source for name, module in self.modules.items()}
         content = json.dumps([self.entry, sources], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
+
+
+class Pickled(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+    """One definition from a script or a notebook, with all that it reaches."""
+
+    sha256: str
+    python: str
+    """Bytecode runs only on the version that made it."""
+    data: bytes
+    lines: dict[str, dict[int, str]]
+    """Its source, by file and line, for tracebacks."""
 
 
 def is_file_name(source: str) -> bool:
@@ -78,7 +93,7 @@ def gather(source: str) -> Bundle:
 def root_of(module: str) -> Path | None:
     """The folder from which a module is imported. The working directory comes first."""
     top = module.partition(".")[0]
-    if top in _NEVER_SENT:
+    if top in NEVER_SENT:
         return None
     if _file_of(module, Path.cwd()):
         return Path.cwd()
@@ -104,7 +119,7 @@ def _gathered(entry: str, path: Path, root: Path) -> Bundle:
             waiting.append((parent, root.joinpath(*parent.split("."), "__init__.py")))
         for imported in _imports(name, module):
             top = imported.partition(".")[0]
-            own = top == entry.partition(".")[0] or not (installed or top in _NEVER_SENT)
+            own = top == entry.partition(".")[0] or not (installed or top in NEVER_SENT)
             if own and (found := _file_of(imported, root)):
                 waiting.append((imported, found))
     return Bundle(entry=entry, modules=dict(sorted(modules.items())))

@@ -1,20 +1,25 @@
-"""Imports bundles from memory, so that a node needs none of their files.
+"""Opens a user's code from memory, so that a node needs none of its files.
 
-One long-lived worker may serve sweeps that were submitted with different versions of a plug-in.
-Each bundle therefore keeps its own modules, and puts them in ``sys.modules`` when it is used.
+An arm's task and model may come from two folders with a module of one name in each. So each bundle
+keeps its own modules, and puts them in ``sys.modules`` when it is used.
 """
 
 import linecache
+import pickle
 import sys
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from nstar.plugins.bundles import Bundle
+from pydantic import TypeAdapter
+
+from nstar.plugins.bundles import Bundle, Pickled
 from nstar.plugins.faults import SOURCE_FILES, PluginError, blamed
+from nstar.plugins.pickling import STAND_INS
 from nstar.plugins.registry import REGISTERED, Registration, Role
 
 
@@ -29,7 +34,7 @@ class _Importer(MetaPathFinder, Loader):
         if self._registrations is None:
             before = len(REGISTERED)
             try:
-                with blamed(f"importing {self.bundle.modules[self.bundle.entry].path}"):
+                with blamed(f"importing {self.bundle.path}"):
                     import_module(self.bundle.entry)
                 self._registrations = REGISTERED[before:]
             except PluginError:
@@ -46,10 +51,7 @@ class _Importer(MetaPathFinder, Loader):
                 sys.modules[name] = self._modules[name]
             else:
                 sys.modules.pop(name, None)
-            # With no time stamp, linecache never goes to the disk for a newer version.
-            lines = module.source.splitlines(keepends=True)
-            linecache.cache[module.path] = (len(module.source), None, lines, module.path)
-            SOURCE_FILES.add(module.path)
+            _show(module.path, module.source.splitlines(keepends=True))
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -69,36 +71,74 @@ class _Importer(MetaPathFinder, Loader):
 
 
 _IMPORTERS: dict[str, _Importer] = {}
+_PICKLES: dict[str, Pickled] = {}
+"""Those of the latest recipe."""
+_UNPICKLED: dict[str, Registration] = {}
+_CODE: TypeAdapter[Bundle | Pickled] = TypeAdapter(Bundle | Pickled)
+_parsed = lru_cache(maxsize=3)(_CODE.validate_json)
 
 
 def receive(code: Iterable[str]) -> None:
-    """Keep bundles, given as JSON, until :func:`registered` asks for them. None of it runs yet."""
-    for bundle in code:
-        _keep(Bundle.model_validate_json(bundle))
+    """Keep a recipe's code, as JSON, until :func:`registered` asks for it. None of it runs yet."""
+    parts = [_parsed(part) for part in code]
+    pickles = {part.sha256: part for part in parts if isinstance(part, Pickled)}
+    if pickles and pickles != _PICKLES:
+        for held in (_PICKLES, _UNPICKLED, STAND_INS):
+            held.clear()
+        _PICKLES.update(pickles)
+    for part in parts:
+        if isinstance(part, Bundle):
+            keep(part)
 
 
-def _keep(bundle: Bundle) -> None:
+def keep(bundle: Bundle) -> _Importer:
     known = _IMPORTERS.get(bundle.sha256)
     if known is None or known.bundle.modules != bundle.modules:  # the same code, but moved
         _IMPORTERS[bundle.sha256] = _Importer(bundle)
+    return _IMPORTERS[bundle.sha256]
 
 
 def registrations(bundle: Bundle) -> list[Registration]:
     """Import a bundle, unless that has been done, and return what it registers."""
-    _keep(bundle)
-    return _IMPORTERS[bundle.sha256].registrations()
+    return keep(bundle).registrations()
 
 
 def registered(role: Role, kind: str, sha256: str | None) -> Registration:
-    """A definition from the bundle with that hash, or with no hash from an ordinary import."""
-    if sha256 is None:
-        known = REGISTERED
-    else:
-        known = _IMPORTERS[sha256].registrations() if sha256 in _IMPORTERS else []
+    """A definition from the code with that hash, or with no hash from this process."""
+    known = REGISTERED if sha256 is None else []
+    if sha256 in _IMPORTERS:
+        known = _IMPORTERS[sha256].registrations()
+    elif sha256 in _PICKLES:
+        if sha256 not in _UNPICKLED:
+            # All at once, since each sets the globals that they share.
+            _UNPICKLED.update({each: _unpickled(code) for each, code in _PICKLES.items()})
+        known = [_UNPICKLED[sha256]]
     for registration in reversed(known):
         if (registration.role, registration.kind) == (role, kind):
             return registration
     raise PluginError(
-        f"this worker does not have the code of {role} {kind!r}; "
-        "name its plug-in in NSTAR_PLUGINS or with --plugin, and submit the sweep again"
+        f"this worker does not have the code of {role} {kind!r}; run the sweep with nstar.run, "
+        "or name its plug-in in NSTAR_PLUGINS or with --plugin and submit it again"
     )
+
+
+def _unpickled(code: Pickled) -> Registration:
+    if code.python != sys.implementation.cache_tag:
+        raise PluginError(
+            f"the code of this sweep was sent from {code.python}, and this worker runs "
+            f"{sys.implementation.cache_tag}; run it again from the same version of Python"
+        )
+    for path, sent in code.lines.items():
+        lines = dict(enumerate(linecache.getlines(path) if path in SOURCE_FILES else (), 1)) | sent
+        _show(path, [lines.get(number, "\n") for number in range(1, max(lines, default=0) + 1)])
+    with blamed("loading the code that nstar.run sent"):
+        registration, imports = pickle.loads(code.data)
+    sys.modules.update({name: module for name, module in imports.items() if name != "__main__"})
+    return registration
+
+
+def _show(path: str, lines: list[str]) -> None:
+    """Have tracebacks show these lines, as the user's own."""
+    # With no time stamp, linecache never goes to the disk for a newer version.
+    linecache.cache[path] = (sum(map(len, lines)), None, lines, path)
+    SOURCE_FILES.add(path)

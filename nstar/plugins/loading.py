@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from nstar.plugins.bundles import Bundle, gather, is_file_name, root_of
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import registrations
 from nstar.plugins.manifest import PluginEntry, PluginManifest
-from nstar.plugins.registry import REGISTERED, Registration, Role
+from nstar.plugins.registry import Registration, Role
 from nstar.plugins.signatures import describe
 
 ENTRY_POINTS = "nstar.plugins"
@@ -43,57 +44,53 @@ def absolute(setting: str) -> str:
     return ",".join(anchored(source).replace(",", r"\,") for source in _listed(setting))
 
 
-def load(names: list[str]) -> Loaded:
+def load_apart(names: list[str]) -> Loaded:
+    """Read the plug-ins, and describe them without running any of their code in this process."""
+    bundles = tuple(map(gather, names))
+    return Loaded(manifest=describe_apart(bundles), bundles=bundles)
+
+
+def describe_here(bundles: Iterable[Bundle]) -> PluginManifest:
     """Import the plug-ins into this process."""
-    bundles = {bundle.sha256: bundle for bundle in map(gather, names)}
     seen: dict[tuple[Role, str], Registration] = {}
     descriptions: list[PluginEntry] = []
-    for sha256, bundle in bundles.items():
+    for bundle in {bundle.sha256: bundle for bundle in bundles}.values():
         if not (found := registrations(bundle)):
-            path = bundle.modules[bundle.entry].path
-            raise PluginError(f'{path} registers nothing: use @nstar.model("name") or @nstar.task')
+            raise PluginError(
+                f'{bundle.path} registers nothing: use @nstar.model("name"), task or loss'
+            )
         for registration in found:
             # One plug-in may import another, which then registers the same lines again.
             first = seen.setdefault((registration.role, registration.kind), registration)
             if first is registration:
-                descriptions.append(describe(registration, sha256))
+                descriptions.append(describe(registration, bundle.sha256))
             elif first.place != registration.place:
                 raise registration.fault(f"is registered twice:\n  {first.place}")
-    return Loaded(
-        manifest=PluginManifest(descriptions=tuple(descriptions)), bundles=tuple(bundles.values())
-    )
+    return PluginManifest(descriptions=tuple(descriptions))
 
 
-def load_apart(names: list[str]) -> Loaded:
-    """As :func:`load`, but in a process of its own, which takes torch and any crash with it."""
-    if not names:
-        return Loaded()
+def describe_apart(bundles: tuple[Bundle, ...]) -> PluginManifest:
+    """As :func:`describe_here`, in a process of its own, which takes torch and any crash away."""
+    if not bundles:
+        return PluginManifest()
+    importing = f"importing {', '.join(bundle.path for bundle in bundles)}"
     with tempfile.TemporaryDirectory(prefix="nstar-") as folder:
-        reply = Path(folder, "reply.json")
-        command = [sys.executable, "-P", "-m", "nstar.plugins", str(reply), *names]
         try:
             ended = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=IMPORT_SECONDS
+                [sys.executable, "-P", "-m", "nstar.plugins", folder],
+                input=Loaded(bundles=bundles).model_dump_json().encode(),
+                capture_output=True,
+                timeout=IMPORT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise PluginError(
-                f"importing {', '.join(names)} took over {IMPORT_SECONDS} s"
-            ) from None
-        if not reply.exists():
-            said = ended.stderr.decode(errors="replace")[-2000:]
-            message = f"importing {', '.join(names)} ended Python with code {ended.returncode}"
-            raise PluginError(f"{message}\n{said}".strip())
-        loaded = Loaded.model_validate_json(reply.read_bytes())
-    if loaded.manifest.fault:
-        raise PluginError(loaded.manifest.fault)
-    return loaded
-
-
-def manifest_here(setting: str) -> PluginManifest:
-    """For specs read in Python: the named plug-ins, and any that were imported as usual."""
-    imported = {(r.role, r.kind): describe(r, None) for r in REGISTERED}
-    named = load(sources(setting)).manifest.descriptions
-    return PluginManifest(descriptions=(*imported.values(), *named))
+            raise PluginError(f"{importing} took over {IMPORT_SECONDS} s") from None
+        if not (reply := Path(folder, "reply.json")).exists():
+            said = ended.stderr.decode(errors="replace")[-2000:].strip()
+            raise PluginError(f"{importing} ended Python with code {ended.returncode}", said)
+        manifest = PluginManifest.model_validate_json(reply.read_bytes())
+    if manifest.fault:
+        raise PluginError(manifest.fault)
+    return manifest
 
 
 def _listed(setting: str) -> list[str]:

@@ -101,7 +101,9 @@ def _schema(registration: Registration, parameter: inspect.Parameter) -> dict[st
         schema = TypeAdapter(type_of(registration, name)).json_schema()
         schema = _inlined(schema, schema.pop("$defs", {}))
         if not required:
-            schema["default"] = to_jsonable_python(parameter.default)
+            default = parameter.default
+            unordered = isinstance(default, set | frozenset) and str in map(type, default)
+            schema["default"] = to_jsonable_python(sorted(default) if unordered else default)
     except (PydanticUserError, PydanticSerializationError, NameError, TypeError, RecursionError):
         schema = None
     # With a default, or with a type that no shape has, it is a setting of the model's own.

@@ -9,12 +9,13 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
+    ModelWrapValidatorHandler,
     SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidationInfo,
@@ -26,7 +27,7 @@ from pydantic_core import core_schema
 
 from nstar.errors import Problem, SpecError, UnknownKind
 from nstar.plugins.faults import PluginError
-from nstar.plugins.loading import manifest_here
+from nstar.plugins.local import manifest_here
 from nstar.plugins.manifest import PluginManifest, PluginRef, Product
 from nstar.plugins.registry import Registration, Role, built_in
 from nstar.plugins.signatures import describe, type_of
@@ -47,22 +48,25 @@ class Plugged(KindSection):
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _checked(cls, data: Any) -> Any:
+    def _checked(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(data, dict):
-            return data
+            return handler(data)
         ref = PluginRef.model_validate(data.get("plugin"))
         section = parameter_section(cls.role, data["kind"], ref.parameters)
         written = {name: value for name, value in data.items() if name != "plugin"}
-        # Code that has no hash yet may be defined again before it runs, with other defaults.
-        fields = {k: v for k, v in validated(section, written, {}) if ref.sha256 or k in written}
-        return {**fields, "plugin": ref}
+        checked = handler({**dict(validated(section, written, {})), "plugin": ref})
+        checked.model_fields_set.intersection_update(data)
+        return checked
 
     @model_serializer(mode="wrap")
-    def _with_nulls(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _as_needed(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
         # A parameter set to null must not be dropped as unset: its default may be another value.
-        return handler(self) | {name: None for name, v in self.arguments.items() if v is None}
+        fields = handler(self) | {name: None for name, v in self.arguments.items() if v is None}
+        # Code that has no hash yet may be defined again before it runs, with other defaults.
+        unset = () if self.plugin.sha256 else self.arguments.keys() - self.model_fields_set
+        return {name: value for name, value in fields.items() if name not in unset}
 
 
 class FromParameters(KindSection):

@@ -9,14 +9,15 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from nstar.plugins.bundles import gather
+from nstar.plugins.bundles import Bundle, Pickled, gather
 from nstar.plugins.faults import PluginError
 from nstar.plugins.loading import Loaded, load_apart, sources
+from nstar.plugins.local import manifest_here
 from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
 from nstar.trials import Recipe
@@ -56,23 +57,18 @@ def on_offer(store: Store) -> PluginManifest:
     return published(store)
 
 
-def publish(store: Store, settings: Settings) -> None:
-    """Add the plug-ins in the settings to those on offer. Raises :class:`PluginError`."""
-    live = store.has_dispatcher()
-    if not live:
-        # Nothing watches what an earlier run offered, so it may be out of date.
-        store.publish("plugins/watched", "{}")
-    _publish(
-        store,
-        load_apart(sources(settings.plugins)),
-        kept=published(store) if live else PluginManifest(),
-    )
-
-
 def publish_here(store: Store, settings: Settings) -> PluginManifest:
-    """What a spec that this process submits may name, with the code put where workers find it."""
-    publish(store, settings)
-    return on_offer(store)
+    """What a spec that this process submits may name. Raises :class:`PluginError`.
+
+    That is what the process has defined, the plug-ins in the settings, and those of a live service,
+    whose own offer stays as it is. A definition is hashed and stored when a spec that names it is
+    first validated against the manifest, so the store must still be open then.
+    """
+    if _watched(store).host and not store.has_dispatcher():
+        # Nothing watches what an earlier service offered, so it may be out of date.
+        store.publish("plugins/watched", "{}")
+    shared = on_offer(store) if _watched(store).host else None
+    return manifest_here(settings.plugins, publish=partial(_store_code, store), shared=shared)
 
 
 def code_for(store: Store, recipe: Recipe) -> tuple[str, ...]:
@@ -123,19 +119,16 @@ class Watcher:
         except PluginError as error:
             log.error("%s", error)
             loaded = Loaded(manifest=PluginManifest(fault=f"The plug-ins did not load: {error}"))
-        _publish(self._store, loaded, kept=PluginManifest())
+        for bundle in loaded.bundles:
+            _store_code(self._store, bundle)
+        self._store.publish("plugins", loaded.manifest.model_dump_json())
         self._store.publish("plugins/watched", watched.model_dump_json())
         self._watched = watched
 
 
-def _publish(store: Store, loaded: Loaded, *, kept: PluginManifest) -> None:
-    for bundle in loaded.bundles:
-        store.publish(f"plugins/{bundle.sha256}", bundle.model_dump_json())
-    newest = {(d.role, d.kind): d for d in (*kept.descriptions, *loaded.manifest.descriptions)}
-    offer = PluginManifest(
-        descriptions=tuple(newest.values()), fault=loaded.manifest.fault or kept.fault
-    )
-    store.publish("plugins", offer.model_dump_json())
+def _store_code(store: Store, code: Bundle | Pickled) -> None:
+    store.publish(f"plugins/{code.sha256}", code.model_dump_json())
+    _code.cache_clear()  # the same code may now stand on other lines
 
 
 @lru_cache(maxsize=16)

@@ -58,12 +58,11 @@ def test_a_node_runs_plugins_whose_folder_is_gone_and_names_a_module_that_it_lac
         with monkeypatch.context() as patch:
             patch.setenv("PYTHONPATH", str(library))
             named = lab.settings.model_copy(update={"plugins": f"{sound},{needy}"})
-            plugins.publish(lab.store, named)
+            offer = plugins.publish_here(lab.store, named)
         shutil.rmtree(folder)
         cluster.start()
         cluster.add_node()
         specs = spec(), spec("line", training={"steps": 150, "lr": 0.05}), spec("needy")
-        offer = plugins.on_offer(lab.store)
         bound = (SweepSpec.parse(json.dumps(each), plugins=offer) for each in specs)
         *good, bad = (lab.store.submit(each).id for each in bound)
         lab.dispatcher()

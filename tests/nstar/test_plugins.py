@@ -8,16 +8,15 @@ import pytest
 
 import nstar
 from nstar.errors import SpecError
-from nstar.plugins import registry
 from nstar.plugins.bundles import gather
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import registered
-from nstar.plugins.loading import absolute, load, load_apart, sources
+from nstar.plugins.loading import absolute, load_apart, sources
 from nstar.plugins.manifest import PluginManifest
 from nstar.plugins.signatures import arguments
 from nstar.spec.catalog import catalog
 from nstar.spec.sweep import SweepSpec
-from tests.support.plugins import LINEAR_TASK, line_of, spec_text, spec_with, write
+from tests.support.plugins import LINEAR_TASK, line_of, load, spec_text, spec_with, write
 
 RICH = """
     import enum
@@ -113,7 +112,7 @@ def test_a_stored_spec_reloads_with_no_plugin_present(rich):
         assert again.arms["a"].model.arguments["rate"] is None
 
 
-def test_a_stamp_cannot_name_code_that_is_not_on_offer(rich):
+def test_a_saved_spec_cannot_name_code_that_is_not_on_offer(rich):
     saved = spec_with(rich, {"kind": "rich", "depth": 2}).to_yaml()
     with pytest.raises(SpecError, match="unknown kind 'rich'"):
         SweepSpec.parse(saved, plugins=PluginManifest())
@@ -204,11 +203,17 @@ def test_a_definition_in_this_process_serves_specs_read_in_it():
     @nstar.task("nearby")
     def nearby(n, d, rng, power=2): ...
 
-    try:
-        spec = SweepSpec.parse(spec_text({"kind": "linear"}, task={"kind": "nearby", "power": 3}))
-    finally:
-        registry.REGISTERED.pop()
-    assert spec.task.arguments == {"power": 3}
+    spec = SweepSpec.parse(spec_text({"kind": "linear"}, task={"kind": "nearby"}))
+    assert spec.task.arguments == {"power": 2}
+
+
+def test_a_manifest_that_the_first_release_stored_loads_and_is_written_back_alike():
+    ref = {"sha256": "ab", "builds": "task", "parameters": "{}"}
+    entry = {"role": "task", "kind": "old", "summary": "", "stamp": ref}
+    stored = {"descriptions": [entry], "fault": None}
+    manifest = PluginManifest.model_validate(stored)
+    assert manifest.find("task", "old").sha256 == "ab"
+    assert manifest.model_dump(mode="json") == stored
 
 
 @pytest.mark.parametrize(
@@ -224,6 +229,8 @@ def test_a_definition_in_this_process_serves_specs_read_in_it():
         ('@nstar.task("t")\ndef t(n, d, rng, noise=0): ...', "nstar adds it", "@nstar"),
         ('@nstar.model("m")\ndef m(d, kind=1): ...', "rename it", "@nstar"),
         ('@nstar.model("m")\ndef m(d, o: dict): ...', "'o' that a spec cannot", "@nstar"),
+        ('@nstar.loss("mse")\ndef mse(a, b): ...', "name of a built-in", "@nstar"),
+        ('@nstar.loss("l")\ndef l(a): ...', "must take two arguments", "@nstar"),
         (LINEAR_TASK * 2, "registered twice", "@nstar"),
     ],
 )

@@ -3,7 +3,8 @@
 import json
 from textwrap import dedent
 
-from nstar.plugins.loading import load
+from nstar.plugins.bundles import gather
+from nstar.plugins.loading import Loaded, describe_here
 from nstar.spec.sweep import SweepSpec
 
 HEADER = "import numpy as np\nimport nstar\n"
@@ -34,6 +35,12 @@ def spec_text(model, *, task=None, training=None, **fields):
     task = task or {"kind": "sparse", "function": "sum", "coordinates": [0, 1]}
     base = {"name": "plugged", "task": task, "dims": [4], "test_samples": 256, "arms": {"a": arm}}
     return json.dumps(base | fields)
+
+
+def load(names):
+    """Imports the plug-ins into this process, which is quicker than starting another."""
+    bundles = tuple(map(gather, names))
+    return Loaded(manifest=describe_here(bundles), bundles=bundles)
 
 
 def spec_with(path, model, **fields):

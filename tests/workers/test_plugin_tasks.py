@@ -3,10 +3,15 @@
 import numpy as np
 import pytest
 
+import nstar
+from nstar.errors import InputError
 from nstar.plugins.faults import PluginError
+from nstar.spec.base import Signature
+from nstar.trials import Job
 from nstar_workers.datasets import Dataset
-from nstar_workers.jobs import prepare
-from tests.support.plugins import LINEAR_TASK, line_of, spec_with, write
+from nstar_workers.definitions import Definition
+from nstar_workers.jobs import prepare, run_job
+from tests.support.plugins import LINEAR_TASK, line_of, spec_text, spec_with, write
 
 
 def recipe(path, d=4, **task):
@@ -87,6 +92,7 @@ def test_a_teacher_that_changes_between_calls_is_caught_at_its_line(tmp_path, bo
     [
         (f"{X}; return x", "a pair", "@nstar"),
         (f"{X}; return x.T, x[:, 0]", r"x of shape \(4, 64\).*must be \(64, \.\.\.\)", "@nstar"),
+        ("x = rng.random((n, n)); return x, x[:, 0]", "only the first axis may", "@nstar"),
         (f"{X}; return x, x", r"y of shape \(64, 4\)", "@nstar"),
         (f"{X}; return x, x[:, 0] * np.nan", "NaN", "@nstar"),
         (f"{X}; return x, ['a'] * n", "real numbers", "@nstar"),
@@ -99,3 +105,48 @@ def test_other_mistakes_are_named(tmp_path, body, complaint, line):
     with pytest.raises(PluginError, match=complaint) as fault:
         prepare(recipe(path, kind="mine"))
     assert line_of(path, line) in str(fault.value)
+
+
+def tokens(model):
+    @nstar.task("tokens")
+    def task(n, d, rng):
+        x = rng.integers(d, size=(n, 2, 3), dtype=np.uint8)
+        return x, x[:, 0, 0]
+
+    return nstar.SweepSpec.parse(spec_text(model, task={"kind": "tokens"})).recipe("a", 4)
+
+
+def test_inputs_keep_their_shape_and_integers_stay_whole():
+    nstar.model("any")(lambda d: None)
+    dataset = Dataset(tokens({"kind": "any"}), 0)
+    x, y = dataset.train(100)
+    assert dataset.signature == Signature(shape=(2, 3), dtype="int64")
+    assert (dataset.signature.target, dataset.signature.outputs) == ("amount", 1)
+    assert (x.shape, x.dtype) == ((100, 2, 3), np.int64)
+    np.testing.assert_allclose(y, (x[:, 0, 0] - 1.5) / np.sqrt(1.25), atol=0.05)
+
+
+def test_a_built_in_model_takes_integers_but_only_in_a_row_of_d(tmp_path):
+    path = with_body(tmp_path, "x = rng.choice([-1, 1], (n, d)); return x, x[:, 0]")
+    assert run_job(Job(recipe=recipe(path, kind="mine"), trials=((64, 0),)))[0].test_error < 1e-3
+    with pytest.raises(InputError, match=r"'linear' needs .* \(n, 4\).* has shape \(2, 3\)"):
+        prepare(tokens({"kind": "linear"}))
+
+
+@pytest.mark.parametrize(
+    ("parameter", "fields", "given"),
+    [
+        ("shape", {}, (2, 3)),
+        ("shape: tuple[int, ...]", {}, (2, 3)),
+        ("shape: 'torch.Size'", {}, (2, 3)),
+        ("shape: str", {"shape": "wide"}, "wide"),
+        ("shape=(8, 8)", {}, (8, 8)),
+        ("shape=(8, 8)", {"shape": [5]}, (5,)),
+    ],
+)
+def test_a_model_gets_the_shape_unless_that_is_a_setting_of_its_own(
+    tmp_path, parameter, fields, given
+):
+    path = write(tmp_path, f'@nstar.model("m")\ndef m({parameter}): return shape')
+    section = spec_with(path, {"kind": "m"} | fields).arms["a"].model
+    assert Definition(section, 4)(shape=(2, 3), outputs=1) == given

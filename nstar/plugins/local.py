@@ -1,0 +1,92 @@
+"""The plug-ins of this process: those that its settings name, and those that it has defined."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
+from pydantic import PrivateAttr
+
+from nstar.plugins.bundles import Bundle, Pickled, gather
+from nstar.plugins.faults import function_of
+from nstar.plugins.importing import keep
+from nstar.plugins.loading import Loaded, describe_apart, sources
+from nstar.plugins.manifest import PluginManifest, PluginRef
+from nstar.plugins.registry import Registration, Role, defined_here
+from nstar.plugins.signatures import describe, type_of
+from nstar.plugins.snapshots import Snapshot
+
+Publish = Callable[[Bundle | Pickled], None]
+
+
+class LocalManifest(PluginManifest):
+    """What is defined in this process is looked at only when a spec names it, and then once."""
+
+    _files: set[str] = PrivateAttr(default_factory=set)
+    _publish: Publish | None = None
+    _refs: dict[Registration, PluginRef] = PrivateAttr(default_factory=dict)
+
+    def kinds(self, role: Role) -> list[str]:
+        return list(self.of(role) | defined_here(role))
+
+    def find(self, role: Role, kind: str) -> PluginRef | None:
+        own, named = defined_here(role).get(kind), super().find(role, kind)
+        # A named plug-in that is also imported keeps the keys that `nstar run` gives it.
+        if own is None or (named and _file_of(own) in self._files):
+            return named
+        if own not in self._refs:
+            ref = describe(own, None).ref
+            if self._publish:
+                self._publish(code := _pickled(own, ref))
+                ref = ref.model_copy(update={"sha256": code.sha256})
+            self._refs[own] = ref
+        return self._refs[own]
+
+
+def manifest_here(
+    setting: str, *, publish: Publish | None = None, shared: PluginManifest | None = None
+) -> PluginManifest:
+    """Definitions made here come first, then the plug-ins that are named, then the ``shared``.
+
+    ``publish`` gets their code. Without it, definitions made here get no hash, and so a spec that
+    names one stays free to be bound to whatever it has become by the time that it is run.
+    """
+    bundles = [gather(source) for source in sources(setting)]
+    named = _described(Loaded(bundles=tuple(bundles)).model_dump_json())
+    shared = shared or PluginManifest()
+    manifest = LocalManifest(
+        descriptions=shared.descriptions + named.descriptions, fault=shared.fault
+    )
+    manifest._publish = publish
+    for bundle in bundles:
+        manifest._files |= {module.path for module in bundle.modules.values()}
+        keep(bundle)
+        if publish:
+            publish(bundle)
+    return manifest
+
+
+@lru_cache(maxsize=8)
+def _described(loaded: str) -> PluginManifest:
+    """Files that have not changed are not imported again."""
+    return describe_apart(Loaded.model_validate_json(loaded).bundles)
+
+
+def _file_of(registration: Registration) -> str | None:
+    return getattr(function_of(registration.definition), "__globals__", {}).get("__file__")
+
+
+def _pickled(registration: Registration, ref: PluginRef) -> Pickled:
+    # Annotations that are strings can be read only here, beside the names that they use.
+    types = {name: type_of(registration, name) for name in json.loads(ref.parameters)}
+    try:
+        snapshot = Snapshot((registration.role, registration.kind, registration.definition, types))
+        sent = replace(registration, types=types), snapshot.imports
+        data = snapshot.pickled(sent, for_worker=True)
+    except Exception as error:
+        raise registration.fault(
+            f"cannot be sent to workers, since {error}. Make or load that inside the function"
+        ) from None
+    python = sys.implementation.cache_tag
+    return Pickled(sha256=snapshot.sha256, python=python, data=data, lines=snapshot.lines)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from nstar.ladder import Climb, Reading, ladder
 from nstar.spec.sweep import SampleRange, SweepSpec
-from nstar.trials import Cell
+from nstar.trials import Cell, Recipe
 
 STEEPEST = 4.0
 """The largest exponent by which n* is extrapolated."""
@@ -86,13 +86,13 @@ def _replay(
         if first_unsettled <= x / 2:
             break
         usable = hints[: bisect_right(hints, (x / 2, math.inf))]
-        start = None
+        recipe, start = spec.recipe(arm, x), None
         if usable and usable[-1][0] in failures:
             start = usable[-1][1] / math.sqrt(2)  # the rungs that failed there
         elif usable:
-            start = _extrapolate(spec, arm, usable, x)
+            start = _extrapolate(spec, recipe, usable, x)
         for effort in spec.efforts_of(arm):
-            climb = _climb(spec, arm, x, samples, start)
+            climb = _climb(spec, recipe, samples, start)
             while sizes := climb.next_round():
                 batch = [Cell(arm, x, n, effort) for n in sizes]
                 cells += batch
@@ -113,34 +113,31 @@ def _replay(
     return cells
 
 
-def _climb(spec: SweepSpec, arm: str, x: float, samples: SampleRange, start: float | None) -> Climb:
-    task, model, training = spec.resolved(arm, x)
-    largest = min(samples.max, task.most_samples() or samples.max)
+def _climb(spec: SweepSpec, recipe: Recipe, samples: SampleRange, start: float | None) -> Climb:
+    largest = min(samples.max, recipe.task.most_samples() or samples.max)
     return Climb(
         sizes=ladder(min(samples.min, largest), largest),
         start=start,
         target=spec.target_error,
         statistic=spec.statistic,
-        noise=task.noise if training.gradient_trained else None,
-        whole_curve=model.whole_curve,
+        noise=recipe.task.noise if recipe.training.gradient_trained else None,
+        whole_curve=recipe.model.whole_curve,
     )
 
 
-def _likely_slope(spec: SweepSpec, arm: str, x: float) -> float:
-    if spec.axis:
-        return 0.0
-    task, model, _ = spec.resolved(arm, x)
-    theory = model.theory_exponent(task)
+def _slope_in_d(recipe: Recipe) -> float:
+    theory = recipe.model.theory_exponent(recipe.task)
     return 1.0 if theory is None else theory
 
 
-def _extrapolate(spec: SweepSpec, arm: str, points: list[Point], x: float) -> float:
+def _extrapolate(spec: SweepSpec, recipe: Recipe, points: list[Point], x: float) -> float:
     """n* at x from the last points below it. Over a short span their own slope counts for less."""
     (first_x, first_n), (last_x, last_n) = points[-3:][0], points[-1]
     run, rise = math.log(last_x / first_x), math.log(last_n / first_n)
+    # More width or more steps can lower n*, where more inputs do not.
+    likely, least = (0.0, -STEEPEST) if spec.axis else (_slope_in_d(recipe), 0.0)
     doubt = 0.1
-    slope = (rise * run + doubt * _likely_slope(spec, arm, x)) / (run**2 + doubt)
-    least = -STEEPEST if spec.axis else 0.0  # more width or steps can lower n*; more inputs do not
+    slope = (rise * run + doubt * likely) / (run**2 + doubt)
     return last_n * (x / last_x) ** min(max(slope, least), STEEPEST)
 
 
@@ -148,9 +145,8 @@ def _guess(spec: SweepSpec, arm: str, x: float, found: Mapping[float, float]) ->
     """n* at x for a plan: as found, else from smaller x, else as the model expects."""
     if x in found:
         return found[x]
+    recipe = spec.recipe(arm, x)
     if below := [point for point in found.items() if point[0] < x]:
-        return _extrapolate(spec, arm, below, x)
-    (task, model, _), d = spec.resolved(arm, x), spec.d_of(arm, x)
-    theory = model.theory_exponent(task)
-    slope = 1.0 if theory is None else theory
-    return model.expected_samples(d, task, spec.target_error) or 50 * (d / 6) ** slope
+        return _extrapolate(spec, recipe, below, x)
+    expected = recipe.model.expected_samples(recipe.d, recipe.task, spec.target_error)
+    return expected or 50 * (recipe.d / 6) ** _slope_in_d(recipe)

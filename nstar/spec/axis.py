@@ -1,14 +1,15 @@
 """What a sweep varies in place of d: one numeric field of the task, the model or the training."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, Field, WrapValidator
-from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+from pydantic import AfterValidator, Field, PlainSerializer
 
-from nstar.errors import Problem, SpecError
+from nstar.errors import InputError
+from nstar.estimates import plain
 from nstar.spec.errors import choices
-from nstar.spec.fields import Positive, Section, distinct
+from nstar.spec.fields import Positive, Scaled, Section, distinct
 
 S = TypeVar("S", bound=Section)
 
@@ -18,67 +19,73 @@ WIDEST = 1e15
 
 
 def _dotted(field: str) -> str:
-    section, *names = field.split(".")
     if field in ("d", "dims"):
         raise ValueError("d is swept by default; remove axis, and list the values in dims")
-    if section not in SECTIONS or not names or not all(name.isidentifier() for name in names):
+    if not re.fullmatch(rf"({'|'.join(SECTIONS)})(\.\w+|\[\d+\])+", field):
         raise ValueError("must name a field of task, model or training, such as model.width")
     return field
 
 
-def _as_written(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-    """A plug-in's untyped parameter can tell 8 from 8.0, and so can its trials' keys."""
-    if not 1 / WIDEST <= check(value) <= WIDEST:
+def _moderate(value: float) -> float:
+    if not 1 / WIDEST <= value <= WIDEST:
         raise ValueError(f"must be from {1 / WIDEST:g} to {WIDEST:g}, not {value:g}")
-    return value
+    return plain(value)
+
+
+Value = Annotated[Positive, AfterValidator(_moderate), PlainSerializer(plain, int | float)]
 
 
 class Axis(Section):
     """Sweep one field at a fixed d."""
 
     field: Annotated[str, Field(max_length=200), AfterValidator(_dotted)]
-    """A numeric field of `task`, `model` or `training`, such as `model.width`."""
+    """A numeric field of `task`, `model` or `training`, such as `model.width`. An entry of a list
+    is named by its place from 0, as in `model.widths.0`."""
     values: Annotated[
-        tuple[Annotated[Positive, WrapValidator(_as_written)], ...],
-        Field(min_length=1, max_length=10_000),
-        AfterValidator(distinct),
+        tuple[Value, ...], Field(min_length=1, max_length=10_000), AfterValidator(distinct)
     ]
     """The values to measure at. Each replaces whatever an arm gives for the field."""
 
     @property
-    def section(self) -> str:
-        return self.field.partition(".")[0]
-
-    @property
-    def names(self) -> list[str]:
-        """The way from the section to the field."""
-        return self.field.split(".")[1:]
+    def path(self) -> list[str]:
+        """The section, and then the steps from it to the field."""
+        return re.findall(r"\w+", self.field)
 
     def applied(self, section: S, x: float) -> S:
-        """The section with x in the field, not yet validated."""
-        return _with(section, self.names, self.values[self.values.index(x)])
+        """The section with x in the field, not yet validated. ``InputError`` if it has none."""
+        return _replaced(section, self.path, 1, plain(x))
 
     def filled(self, spec: dict[str, Any]) -> dict[str, Any]:
         """A spec as it was written, with the first value wherever it leaves the field out."""
 
-        def fill(part: Any, names: Sequence[str]) -> Any:
+        def fill(part: Any, path: Sequence[str]) -> Any:
+            name, *rest = path
             if not isinstance(part, dict):
                 return part
-            name, *rest = names
             if not rest:
                 return {name: self.values[0], **part}
             return {**part, name: fill(part[name], rest)} if name in part else part
 
-        path, arms = self.field.split("."), spec.get("arms")
-        if isinstance(arms, dict):
-            spec = {**spec, "arms": {label: fill(arm, path) for label, arm in arms.items()}}
-        return fill(spec, path)
+        if isinstance(arms := spec.get("arms"), dict):
+            spec = {**spec, "arms": {label: fill(arm, self.path) for label, arm in arms.items()}}
+        return fill(spec, self.path)
 
 
-def _with(section: Any, names: Sequence[str], x: float) -> Any:
-    name, *rest = names
-    fields = dict(section) if isinstance(section, Section) else {}
-    if name not in fields:
-        allowed = [field for field in fields if field not in ("kind", "plugin")]
-        raise SpecError([Problem("", f"there is no field {name!r}{choices(name, allowed)}")])
-    return section.model_copy(update={name: _with(fields[name], rest, x) if rest else x})
+def _replaced(part: Any, path: Sequence[str], depth: int, x: float) -> Any:
+    """``part`` lies ``depth`` steps along the path."""
+    if depth == len(path):
+        return x
+    holder, name, children = ".".join(path[:depth]), path[depth], {}
+    if isinstance(part, Scaled):
+        raise InputError(f"{holder} follows d, which is fixed here; sweep {holder} itself")
+    if isinstance(part, Section):
+        children = {field: value for field, value in part if field not in ("kind", "plugin")}
+    elif isinstance(part, tuple):
+        children = {str(index): value for index, value in enumerate(part)}
+    if name not in children:
+        lacks = "is not set" if part is None else f"has no {name!r}{choices(name, list(children))}"
+        raise InputError(f"{holder} {lacks}")
+    child = {name: _replaced(children[name], path, depth + 1, x)}
+    if isinstance(part, tuple):
+        return tuple((children | child).values())
+    return part.model_copy(update=child)

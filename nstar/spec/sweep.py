@@ -20,7 +20,6 @@ from pydantic import (
 )
 
 from nstar.errors import InputError, Problem, SpecError
-from nstar.estimates import plain
 from nstar.plugins.manifest import PluginManifest
 from nstar.spec.axis import SECTIONS, Axis
 from nstar.spec.base import Device, Model, Task, Training
@@ -196,7 +195,7 @@ class SweepSpec(Section):
 
     def values_of(self, arm: str) -> tuple[float, ...]:
         """The arm's values of x, ascending."""
-        return tuple(sorted(map(plain, self.axis.values))) if self.axis else self.dims_of(arm)
+        return tuple(sorted(self.axis.values)) if self.axis else self.dims_of(arm)
 
     def d_of(self, arm: str, x: float) -> int:
         """The size of the arm's input at x."""
@@ -227,7 +226,7 @@ class SweepSpec(Section):
         own = self.arms[arm]
         sections = dict(zip(SECTIONS, (self.task_of(arm), own.model, own.training), strict=True))
         if axis := self.axis:
-            sections[axis.section] = axis.applied(sections[axis.section], x)
+            sections[axis.path[0]] = axis.applied(sections[axis.path[0]], x)
         return sections
 
     def resolved(self, arm: str, x: float) -> tuple[Task, Model, Training]:
@@ -262,14 +261,15 @@ class SweepSpec(Section):
         try:
             return validate(data)
         except ValidationError as error:
-            errors = [error]
+            as_written = error
         try:
-            return validate(Axis.model_validate(data["axis"]).filled(data))
+            axis = Axis.model_validate(data["axis"])
+        except (KeyError, TypeError, ValidationError):
+            raise as_written from None
+        try:
+            return validate(axis.filled(data))
         except ValidationError as error:
-            errors += [error] if error.title != Axis.__name__ else []
-        except (KeyError, TypeError):
-            pass
-        raise min(errors, key=lambda error: len(problems_in(error)))
+            raise min(error, as_written, key=lambda e: len(problems_in(e))) from None
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -301,18 +301,18 @@ class SweepSpec(Section):
     def _axis_problems(self, label: str, axis: Axis) -> Iterator[Problem]:
         try:
             self._sections(label, axis.values[0])
-        except SpecError as error:
-            yield Problem("axis.field", f"in the {axis.section} of arm {label!r}, {error}")
+        except InputError as error:
+            yield Problem("axis.field", f"in arm {label!r}, {error}")
             return
-        shared = axis.section == "task" and self.arms[label].task is None
-        swept = axis.field if shared else f"arms.{label}.{axis.field}"
+        section, *_, name = axis.path
+        holder = self.path_of(label, "task") if section == "task" else f"arms.{label}.{section}"
         first_with: dict[str, float] = {}
         for index, x in enumerate(axis.values):
             value = f"axis.values[{index}]"
             problems = list(self._blamed(label, x, f"{self.path_of(label, 'dims')}[0]"))
             for problem in problems:
-                if problem.path == swept:
-                    yield Problem(value, f"{swept} {problem.message}")
+                if problem.path.startswith(holder) and problem.path.endswith((name, f"[{name}]")):
+                    yield Problem(value, f"{problem.path} cannot take it: {problem.message}")
                 else:
                     yield Problem(problem.path, f"with {axis.field}={x}, {problem.message}")
             if not problems and (twin := first_with.setdefault(self.recipe(label, x).key, x)) != x:

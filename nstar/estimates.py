@@ -47,6 +47,11 @@ def plain(x: float) -> float:
     return int(x) if x < 2**53 and x == int(x) else x
 
 
+def rounded(x: float) -> float:
+    """Two x that agree here, as 0.3 and 0.1 + 0.2 do, are one value of the axis."""
+    return plain(float(f"{x:.12g}"))
+
+
 X = Annotated[int | float, AfterValidator(plain)]
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, Field, PlainSerializer
 
 from nstar.errors import InputError
-from nstar.estimates import plain
+from nstar.estimates import plain, rounded
 from nstar.spec.errors import choices
 from nstar.spec.fields import Positive, Scaled, Section, distinct
 
@@ -32,6 +32,11 @@ def _moderate(value: float) -> float:
     return plain(value)
 
 
+def _apart(values: tuple[float, ...]) -> tuple[float, ...]:
+    distinct(tuple(map(rounded, values)))
+    return values
+
+
 Value = Annotated[Positive, AfterValidator(_moderate), PlainSerializer(plain, int | float)]
 
 
@@ -42,7 +47,7 @@ class Axis(Section):
     """A numeric field of `task`, `model` or `training`, such as `model.width`. An entry of a list
     is named by its place from 0, as in `model.widths.0`."""
     values: Annotated[
-        tuple[Value, ...], Field(min_length=1, max_length=10_000), AfterValidator(distinct)
+        tuple[Value, ...], Field(min_length=1, max_length=10_000), AfterValidator(_apart)
     ]
     """The values to measure at. Each replaces whatever an arm gives for the field."""
 

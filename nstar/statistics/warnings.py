@@ -151,7 +151,7 @@ def poor_fits(cells: Cells, crossings: Crossings, lines: Lines) -> Found:
         seen = (
             "n* departs from a power law by more than the seeds explain, most at "
             f"{_values(cells, names)} "
-            f"(a factor of {np.exp(worst[chosen].max()):.2f})."
+            f"(a factor of {np.exp(min(worst[chosen].max(), 700)):.2f})."
         )
         remedy = "Read the local slopes and the law rather than one exponent, or move to "
         remedy += "larger d." if cells.axis == "d" else f"a narrower range of {cells.axis}."

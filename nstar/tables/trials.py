@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nstar.errors import InputError
+from nstar.estimates import rounded
 from nstar.settings import load_settings
 from nstar.statistics.columns import CONTEXT, KNOWN, MEASURED, TEXT
 from nstar.tables.labels import label_key
@@ -111,6 +112,8 @@ def _check_numbers(table: Table, trials: pd.DataFrame, place: Mapping[str, int])
     if "x" in place:
         positive = trials["x"].between(0, np.inf, inclusive="neither").to_numpy()
         table.refuse(~positive, place["x"], "but an axis must be positive and finite")
+        alike = trials["x"].map({x: rounded(x) for x in trials["x"].unique()})
+        trials["x"] = trials["x"].groupby(alike).transform("min")
     for field in filter(place.__contains__, ("d", "n")):
         values = trials[field].to_numpy()
         table.refuse(

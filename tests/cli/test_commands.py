@@ -55,6 +55,16 @@ def test_fit_prints_labels_as_text_and_keeps_the_users_table(command, tmp_path):
     assert results["arms"]["[bold]a"]["exponent"]["value"] == pytest.approx(1)
 
 
+def test_fit_takes_another_axis_and_writes_a_table_that_remembers_it(command, tmp_path):
+    rows = (f"{width},{n},{width / n}\n" for width in (0.5, 2, 8) for n in (1, 10, 1000))
+    (tmp_path / "t.csv").write_text("width,n,test_error\n" + "".join(rows))
+    options = ["--target-error", "0.1", "--json"]
+    results = json.loads(command("fit", "t.csv", *options, "--axis", "width", "--out", "o").stdout)
+    assert results["axis"] == "width"
+    assert results["arms"]["model"]["exponent"]["value"] == pytest.approx(1)
+    assert json.loads(command("fit", "o/trials.csv", *options).stdout) == results
+
+
 @pytest.mark.parametrize(
     ("words", "variables", "code", "cause"),
     [

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from nstar import SweepSpec
+from nstar import SweepSpec, fit
 from tests.support.inline import run_inline
 from tests.support.sweeps import tiny_spec
 
@@ -16,6 +16,19 @@ def test_a_search_gives_the_trials_that_it_gives_with_no_queue(lab):
     assert (status.trials.done, status.trials.pending) == (len(expected), 0)
     assert lab.events(status.id) == ["submitted", "placed", "started", "succeeded"]
     assert f"sweep={status.id} succeeded" in lab.command.log
+
+
+def test_another_axis_reaches_the_same_trials_and_its_table_refits(lab):
+    along_d = lab.run(tiny_spec(root_seed=11, dims=[8]))
+    axis = {"field": "training.lr", "values": [0.02, 0.005]}
+    along_lr = lab.run(tiny_spec(root_seed=11, dims=[8], axis=axis))
+    assert (along_lr.state, along_lr.trials.done, along_lr.trials.cached) == ("succeeded", 18, 9)
+    table, results = lab.store.table(along_lr.id), lab.store.results(along_lr.id)
+    errors = table.groupby("x").test_error.apply(list)
+    assert errors[0.005] != errors[0.02] == list(lab.store.table(along_d.id).test_error)
+    assert [(at.x, at.d) for at in results.arms["cnn"].thresholds] == [(0.005, 8), (0.02, 8)]
+    assert results.axis == "training.lr"
+    assert fit(table, target_error=0.5) == results
 
 
 def test_an_extended_sweep_runs_only_what_is_new(lab):

@@ -1,6 +1,7 @@
 import gzip
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,17 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
-from sqlalchemy import inspect, text
+from sqlalchemy import MetaData, inspect, text
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 from nstar_services.store import Store, migrations, schema
-from nstar_services.store.database import Database, database_url
+from nstar_services.store.database import Database, database_url, sqlite_url
+from nstar_services.store.queue import Queue
 from tests.services.store.releases.make import facts
 from tests.support.service import environment
 from tests.support.stored import fill, spec_of
@@ -63,6 +67,52 @@ def test_every_earlier_release_database_opens(store, release, tmp_path):
     with Store.open(Settings(home=tmp_path, database_url=None)) as in_place:
         for opened in (store, in_place):
             assert {s.id: facts(opened.study(s.id)) for s in opened.sweeps()[0]} == expected
+
+
+def test_stored_engines_that_are_gone_become_module(store, tmp_path):
+    """Only a GPU settles on `triton`, so the first release's database is edited to look so."""
+    path = tmp_path / "old.db"
+    path.write_bytes(gzip.decompress(RELEASES[0].read_bytes()))
+    placement = {"gpus": [1.0] * 3, "engines": {"0/8/1": ["cuda", "triton"]}}
+    with closing(sqlite3.connect(path, isolation_level=None)) as old:
+        edit = "UPDATE nstar_documents SET spec = replace(spec, ?, ?), placement = ?"
+        old.execute(edit, ('"engine":"auto"', '"engine":"triton"', json.dumps(placement)))
+    store.restore(path)
+    (queued,), _ = store.sweeps(state="queued")
+    stored = Queue(store.database, "reader").load(queued.id)
+    assert {arm.training.engine for arm in stored.spec.arms.values()} == {"module"}
+    assert stored.placement["engines"] == {"0/8/1": ["cuda", "module"]}
+
+
+def test_a_current_database_opens_without_alembic(store, settings):
+    code = "import sys; from nstar.settings import Settings; from nstar_services.store import Store"
+    code += "; Store.open(Settings()); sys.exit('alembic' in sys.modules)"
+    env = environment(settings.home, NSTAR_DATABASE_URL=settings.database_url or "")
+    assert subprocess.run([sys.executable, "-c", code], env=env).returncode == 0
+
+
+def test_the_first_releases_schema_is_upgraded_in_place_with_its_rows(settings, tmp_path):
+    """On PostgreSQL too: a restore would upgrade the SQLite file, and copy from that."""
+    path = tmp_path / "old.db"
+    path.write_bytes(gzip.decompress(RELEASES[0].read_bytes()))
+    settings.home.mkdir()
+    with (
+        closing(Database(sqlite_url(path))) as old,
+        closing(Database(database_url(settings))) as new,
+        old.begin(write=False) as source,
+        new.begin(write=True) as target,
+    ):
+        config = Config(attributes={"connection": target})
+        config.set_main_option("script_location", str(migrations.FOLDER))
+        command.upgrade(config, "0001")
+        (tables := MetaData()).reflect(target)
+        for table in tables.sorted_tables:
+            rows = source.execute(table.select()).mappings().all()
+            if rows and table.name != migrations.VERSION_TABLE:
+                target.execute(table.insert(), rows)
+    expected = json.loads(RELEASES[0].with_suffix("").with_suffix(".json").read_text())
+    with Store.open(settings) as store:
+        assert {s.id: facts(store.study(s.id)) for s in store.sweeps()[0]} == expected
 
 
 def test_a_database_from_a_newer_release_is_refused_untouched(store, settings):

@@ -148,6 +148,13 @@ def test_a_fit_takes_other_column_names_and_names_a_bad_row(api):
     assert api.post("/v1/fits?target_error=nan", content=table).status_code == 422
 
 
+def test_a_fit_takes_another_axis(api):
+    rows = "".join(f"{lr},{n},{1 / lr / n}\n" for lr in (0.1, 0.01) for n in (20, 200, 2000))
+    fitted = api.post("/v1/fits?axis=lr", content="lr,n,test_error\n" + rows).json()
+    assert fitted["axis"] == "lr"
+    assert fitted["arms"]["model"]["exponent"]["value"] == pytest.approx(-1)
+
+
 def test_the_catalog_describes_each_kind(api):
     catalog = api.get("/v1/catalog").json()
     assert {"cnn", "lcn", "fcn", "linear", "kernel"} <= catalog["models"].keys()

@@ -1,29 +1,20 @@
-"""From the bytes of a YAML or JSON file to plain Python values, in bounded time and memory.
+"""From the bytes of a YAML or JSON file to plain Python values, in bounded time and memory."""
 
-PyYAML parses, but its loader is not used: it reads ``1e-3`` as text and ``no`` as false, lets a
-repeated key win silently, and puts no limit on what aliases expand to.
-"""
-
-import codecs
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from nstar.errors import Problem, SpecError, TooLargeError
 from nstar.settings import Settings
+from nstar.text import decode
 
 MOST_VALUES = 50_000
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_NOT_TEXT = "not a text file: a spec is YAML or JSON"
+_TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -35,15 +26,18 @@ _SPACING = re.compile("(?m)(?:^[ -]*|[:,] *)[\u00a0\u2007\u202f\u3000][ \u00a0\u
 
 def read_document(source: bytes | str, settings: Settings) -> Any:
     """The one document in ``source``. Mapping keys are always text."""
-    check_size(len(source), settings)
-    text = source.removeprefix("\ufeff") if isinstance(source, str) else _decode(source)
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if len(source) > settings.max_spec_bytes:
+        limit = settings.max_spec_bytes.human_readable(separator=" ")
+        raise TooLargeError(f"the spec is larger than {limit} (NSTAR_MAX_SPEC_BYTES)")
+    if (text := source if isinstance(source, str) else decode(source)) is None:
+        raise _refusal("", _NOT_TEXT)
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     # Pasted from a chat or a README. The fence's lines are left blank, to keep line numbers.
     text = re.sub(r"(?m)^```\w* *$", "", text) if text.lstrip().startswith("```") else text
     if text.lstrip().startswith("{"):
         text = _json_as_yaml(text)
     try:
-        return _Builder(yaml.parse(_plain_spacing(text), _LOADER), settings.max_nesting).document()
+        return _Loader(_plain_spacing(text), settings.max_nesting).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         cause = " ".join(filter(None, [error.problem, error.context]))
@@ -54,13 +48,7 @@ def read_document(source: bytes | str, settings: Settings) -> Any:
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         raise _refusal("", f"{where}not valid YAML or JSON: {cause}") from None
     except (yaml.YAMLError, UnicodeError):
-        raise _refusal("", "not a text file: a spec is YAML or JSON") from None
-
-
-def check_size(size: int, settings: Settings) -> None:
-    if size > settings.max_spec_bytes:
-        limit = settings.max_spec_bytes.human_readable(separator=" ")
-        raise TooLargeError(f"the spec is larger than {limit} (NSTAR_MAX_SPEC_BYTES)")
+        raise _refusal("", _NOT_TEXT) from None
 
 
 def _refusal(path: str, message: str) -> SpecError:
@@ -78,16 +66,6 @@ def _habit(lines: list[str]) -> str | None:
 
 def _too_deep(limit: int) -> str:
     return f"nested more than {limit} deep (NSTAR_MAX_NESTING)"
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8").lstrip("\ufeff")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _json_as_yaml(text: str) -> str:
@@ -110,100 +88,90 @@ def _plain_spacing(text: str) -> str:
     return re.sub(r"(?m)^[ \t]+$", "", text).rstrip("\x1a")
 
 
-def _line(event: Any) -> int:
-    return event.start_mark.line + 1
-
-
-def _scalar(event: yaml.ScalarEvent) -> Any:
-    text = event.value
-    if event.style or event.tag == "tag:yaml.org,2002:str" or len(text) > _LONGEST_NUMBER:
-        return text
-    number = text.replace("\u2212", "-")
+def _number_or_word(loader: "_Loader", node: yaml.ScalarNode) -> Any:
+    text = loader.construct_scalar(node)
+    number = text.replace("\u2212", "-") if len(text) <= _LONGEST_NUMBER else ""
     if _INTEGER.fullmatch(number):
         return int(number)
-    if _FLOAT.fullmatch(number):
-        return float(number)
-    return _WORDS.get(text.lower(), text)
+    return float(number) if _FLOAT.fullmatch(number) else _WORDS.get(text.lower(), text)
 
 
-class _Builder:
-    """Builds values from parser events, counting what aliases stand for as it goes."""
+class _Loader(Composer, yaml.CSafeLoader):
+    """PyYAML's safe loader, which otherwise reads ``1e-3`` as text and ``no`` as false, lets a
+    repeated key win silently, and puts no limit on what aliases expand to."""
 
-    def __init__(self, events: Iterator[Any], most_depth: int) -> None:
-        self._events = events
-        self._most_depth = most_depth
-        self._values = 0
-        self._deepest = 0
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
+    def __init__(self, text: str, most_depth: int) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self._most_depth, self._values = most_depth, 0
+        self._path: list[Any] = []
 
     def document(self) -> Any:
         found = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                value = self._value(event, "", 0)
-                if value is not None and found is not None:
-                    raise self._fault(event, "", "a second document starts; a spec is one")
-                found = found if value is None else value
+        while self.check_node():
+            node = self.get_node()
+            if node is not None and (value := self.construct_document(node)) is not None:
+                if found is not None:
+                    raise self._fault(node, "a second document starts; a spec is one")
+                found = value
         return found
 
-    def _fault(self, event: Any, path: str, message: str) -> SpecError:
-        return _refusal(path, f"line {_line(event)}: {message}")
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        bare = kind is yaml.ScalarNode and implicit[0]
+        return "bare" if bare else super().resolve(kind, value, implicit)
 
-    def _count(self, event: Any, values: int, depth: int) -> None:
-        self._values += values
-        self._deepest = max(self._deepest, depth)
-        if depth > self._most_depth:
-            raise self._fault(event, "", _too_deep(self._most_depth))
-        if self._values > MOST_VALUES:
-            raise self._fault(event, "", f"more than {MOST_VALUES:,} values, with aliases expanded")
-
-    def _value(self, event: Any, path: str, depth: int) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        event: Any = self.peek_event()
+        aliased = None
+        self._path.append(index)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._fault(event, path, f"*{event.anchor} has no &{event.anchor} before it")
-            value, values, height = self._anchors[event.anchor]
-            self._count(event, values, depth + height)
-            return value
-        if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|map|seq)", event.tag):
-            raise self._fault(event, path, "a spec holds plain values, and no YAML tags")
-        before, deepest, self._deepest = self._values, self._deepest, depth
-        self._count(event, 1, depth)
-        if isinstance(event, yaml.ScalarEvent):
-            # `name: 007` is a name, not seven.
-            value = _scalar(event)
-            value = event.value if path == "name" and value is not None else value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            items = enumerate(self._until_end())
-            value = [self._value(item, f"{path}[{i}]", depth + 1) for i, item in items]
+            aliased = self.anchors.get(event.anchor)
+            if aliased is None or aliased.end_mark is None:  # it is still open
+                raise self._fault(event, f"*{event.anchor} has no &{event.anchor} before it")
+        elif event.tag and not re.fullmatch(f"{_TAG}(str|int|float|map|seq)", event.tag):
+            raise self._fault(event, "a spec holds plain values, and no YAML tags")
         else:
-            value = self._mapping(path, depth + 1)
-        if event.anchor:
-            self._anchors[event.anchor] = (value, self._values - before, self._deepest - depth)
-        self._deepest = max(self._deepest, deepest)
-        return value
+            self.anchors.pop(event.anchor, None)  # an anchor may be set again
+        if parent is None or index is not None:
+            self._count(event, len(self._path) - 1, aliased)
+        elif not isinstance(event, yaml.ScalarEvent):
+            raise self._fault(event, "a key must be plain text")
+        node = super().compose_node(parent, index)
+        self._path.pop()
+        return node
 
-    def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for place, (key, value) in enumerate(node.value):
+            if key.value in lines:
+                raise self._fault(key, f"repeated; it is first set on line {lines[key.value]}", key)
+            lines[key.value] = _line(key)
+            is_name = self._path == [None] and key.value == "name" and value.tag == "bare"
+            if is_name and _number_or_word(self, value) is not None:
+                value = yaml.ScalarNode(f"{_TAG}str", value.value)  # 007 is a name, not seven
+            kind = "merge" if (key.tag, key.value) == ("bare", "<<") else "str"
+            node.value[place] = yaml.ScalarNode(_TAG + kind, key.value), value
+        return node
 
-    def _mapping(self, path: str, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        for event in self._until_end():
-            if not isinstance(event, yaml.ScalarEvent):
-                raise self._fault(event, path, "a key must be plain text")
-            key = event.value
-            place = f"{path}.{key[:100]}" if path else key[:100]
-            if key in lines:
-                raise self._fault(event, place, f"repeated; it is first set on line {lines[key]}")
-            lines[key] = _line(event)
-            value = self._value(next(self._events), place, depth)
-            if key != "<<" or event.style:
-                own[key] = value
-                continue
-            for part in value if isinstance(value, list) else [value]:
-                if not isinstance(part, dict):
-                    raise self._fault(event, place, "only mappings can be merged")
-                merged |= {name: item for name, item in part.items() if name not in merged}
-        return merged | own
+    def _count(self, event: Any, depth: int, aliased: yaml.Node | None) -> None:
+        self._values += 1
+        if depth > self._most_depth:
+            raise _refusal("", f"line {_line(event)}: {_too_deep(self._most_depth)}")
+        if self._values > MOST_VALUES:
+            many = f"more than {MOST_VALUES:,} values, with aliases expanded"
+            raise _refusal("", f"line {_line(event)}: {many}")
+        for item in aliased.value if isinstance(aliased, yaml.CollectionNode) else ():
+            self._count(event, depth + 1, item[1] if isinstance(item, tuple) else item)
+
+    def _fault(self, at: Any, message: str, key: yaml.Node | None = None) -> SpecError:
+        steps = (step for step in [*self._path, key] if step is not None)
+        path = "".join(f"[{s}]" if isinstance(s, int) else f".{s.value[:100]}" for s in steps)
+        return _refusal(path.removeprefix("."), f"line {_line(at)}: {message}")
+
+
+def _line(at: Any) -> int:
+    return at.start_mark.line + 1
+
+
+for _tag in ("bare", f"{_TAG}int", f"{_TAG}float"):
+    _Loader.add_constructor(_tag, _number_or_word)

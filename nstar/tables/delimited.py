@@ -1,6 +1,5 @@
 """Tables in plain text, in any common encoding and with any common separator."""
 
-import codecs
 import csv
 import io
 import re
@@ -15,21 +14,21 @@ from nstar.errors import InputError
 from nstar.tables.grid import Row, split_header, tabulate, undecorated
 from nstar.tables.limits import Limit
 from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score
+from nstar.text import decode
 
 SEPARATORS = ",;\t| "
 HEAD_BYTES = 2**20
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+CODE_PAGES = ("cp1252", "cp1251", "gb18030", "cp932", "cp949")
 END = "\0"
 """Appended as a last line. A quote that is never closed swallows it, with the rest of the file."""
 
 
 def read_delimited(data: bytes, recognises: Recogniser, limit: Limit) -> Table:
-    data = _as_utf8(data)
+    if (text := decode(data, CODE_PAGES)) is None:
+        raise InputError("this is not a table; give one as CSV, TSV, xlsx or Parquet")
+    # Byte-order marks also turn up inside files that were joined together.
+    data = text.replace("\ufeff", "").replace("\0", "").removesuffix("\x1a").encode()
+    del text
     if re.match(rb'\s*(\[\s*\{|\{\s*"|<[!?a-zA-Z])', data[:1000]):
         raise InputError("this is JSON, HTML or XML; give a table as CSV, TSV, xlsx or Parquet")
     scores = {s: _best_header(data[:HEAD_BYTES], s, recognises) for s in SEPARATORS}
@@ -67,43 +66,6 @@ def _regular(data: bytes, separator: str, names: Sequence[str], lines: range) ->
         return None
     columns = [column.combine_chunks() for column in read.columns]
     return Table(names, columns, lines[0] + np.arange(len(read)))
-
-
-def _as_utf8(data: bytes) -> bytes:
-    encoding = _encoding(data)
-    if encoding != "utf-8":
-        data = data.decode(encoding, errors="replace").encode()
-    # Byte-order marks also turn up inside files that were joined together.
-    return data.replace(codecs.BOM_UTF8, b"").replace(b"\0", b"").removesuffix(b"\x1a")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", head)) > 2 + len(head) // 20:
-        raise InputError("this is not a table; give one as CSV, TSV, xlsx or Parquet")
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return _legacy_encoding(data[:HEAD_BYTES])
-    return "utf-8"
-
-
-def _legacy_encoding(head: bytes) -> str:
-    """Western text has accents here and there; other scripts have runs of high bytes."""
-    if not re.search(rb"[\x80-\xff]{4}", head):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    words = dict.fromkeys(re.findall(rb"[^,;\t\r\n]+", head))
-    sample = b" ".join(word for word in words if not word.isascii())
-    guess = from_bytes(sample, cp_isolation=["cp1251", "gb18030", "cp932", "cp949", "cp950"]).best()
-    return guess.encoding if guess else "cp1252"
 
 
 def _best_header(head: bytes, separator: str, recognises: Recogniser) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from nstar import SpecError, SweepSpec
 from nstar.errors import InputError, TooLargeError
 from nstar.settings import Settings
 from nstar.spec.admission import admit
+from nstar.spec.reading import read_document
 from tests.support.small import ROOT, SMALL
 
 BARE = "name: x\ntask: {kind: separation}\ndims: [8]\narms: {a: {model: {kind: cnn}}}\n"
@@ -240,3 +241,14 @@ def test_the_separation_study_resolves_as_written():
     fcn = spec.recipe("fcn", 32)
     assert (fcn.model.widths, fcn.training.steps, fcn.engine) == ((64, 8), 12288, "fused")
     assert fcn.training.weight_decay == 0.001
+
+
+def test_anchors_merge_as_in_any_yaml():
+    text = "a: &m {x: 1, y: 2}\nb: &n {y: 3, z: 4}\nc: &m {<<: [*m2, *n], x: 0}\nd: *m\n"
+    merged = read_document("m2: &m2 {x: 1, y: 2}\n" + text, Settings())
+    assert merged["d"] == merged["c"] == {"x": 0, "y": 2, "z": 4}
+    assert read_document("{'<<': 1, 010: 010, b: !!float 1e-3}", Settings()) == {
+        "<<": 1,
+        "010": 10,
+        "b": 0.001,
+    }

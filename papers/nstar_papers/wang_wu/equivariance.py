@@ -70,7 +70,8 @@ def check_equivariance(d: int = 16, *, seed: int = 0) -> list[Check]:
     fcn = random_net(Fcn(kind="fcn", widths=(16, 8)).architecture(d), rng)
     swapped_lcn, rotated_fcn = deepcopy(lcn), deepcopy(fcn)
     with torch.no_grad():
-        swapped_lcn.weights[0][swapped] = lcn.weights[0][swapped].flip(-1)
+        places = torch.tensor(swapped)
+        swapped_lcn.weights[0][places] = lcn.weights[0][places].flip(-1)
         rotated_fcn.weights[0][:] = fcn.weights[0] @ torch.tensor(rotation.T)
         # A shared filter cannot follow swaps at some positions only, unless its taps are equal.
         cnn.weights[0][..., 1] = cnn.weights[0][..., 0]

@@ -7,11 +7,12 @@ import csv
 import io
 import json
 import math
+import sqlite3
 import subprocess
 import sys
 import uuid
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from nstar.settings import Settings
 from nstar.spec.sweep import SweepSpec
 from nstar.status import TrialCounts
 from nstar.trials import Job, Trace, TrialRecord
+from nstar_services.guards import MLFLOW_GUARDS
 from nstar_services.store import Store, new_holder
 from nstar_services.store.queue import Queue
 from nstar_services.store.updates import Member, Place, Update
@@ -39,13 +41,13 @@ def falling(d, n, seed):
 class Lab:
     """A store with an exporter on it, in which a test plays the dispatcher."""
 
-    def __init__(self, folder, closing, **variables):
+    def __init__(self, folder, held, **variables):
         self.folder = folder
-        self.store = closing.enter_context(Store.open(Settings(home=folder / "home")))
+        self.store = held.enter_context(Store.open(Settings(home=folder / "home")))
         self._queue = Queue(self.store.database, new_holder())
         assert self._queue.take_lead(3600, strike=0)
         env = environment(folder / "home", **variables)
-        self.exporter = closing.enter_context(Command(EXPORTER, env=env, folder=folder))
+        self.exporter = held.enter_context(Command(EXPORTER, env=env, folder=folder))
 
     def submit(self, name=None, labels=("cnn",), **fields):
         arms = dict.fromkeys(labels, tiny_spec()["arms"]["cnn"])
@@ -133,10 +135,10 @@ def bystander(mlflow):
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, proxy, bystander):
-    with ExitStack() as closing:
+    with ExitStack() as held:
         yield Lab(
             tmp_path_factory.mktemp("lab"),
-            closing,
+            held,
             MLFLOW_TRACKING_URI=proxy.url,
             MLFLOW_RUN_ID=bystander["info"]["run_id"],
             NSTAR_MLFLOW_PUBLIC_URL="https://lab.example/mlflow/",
@@ -192,8 +194,8 @@ def test_another_axis_has_a_run_and_a_step_for_each_value(lab, mlflow, field, va
 
 
 def test_the_client_process_is_started_again_and_ends_with_its_exporter(tmp_path, mlflow):
-    with ExitStack() as closing:
-        lab = Lab(tmp_path, closing, MLFLOW_TRACKING_URI=mlflow.url)
+    with ExitStack() as held:
+        lab = Lab(tmp_path, held, MLFLOW_TRACKING_URI=mlflow.url)
         exporter = psutil.Process(lab.exporter.process.pid)
         until(exporter.children)[0].kill()
         sweep_id = lab.run()
@@ -367,6 +369,25 @@ def test_a_deleted_experiment_returns_with_the_live_sweep_alone(lab, mlflow):
     assert mlflow.runs(old, view="ACTIVE_ONLY") == {}
 
 
+def test_a_new_embedded_store_has_the_schema_that_mlflow_would_create(tmp_path):
+    script = (
+        "import mlflow; from nstar.settings import load_settings;"
+        "from nstar_services.tracking import embedded, location;"
+        "embedded.prepare(location.Location.of(load_settings()));"
+        "mlflow.MlflowClient('sqlite:///own.db')"
+    )
+    env = environment(tmp_path) | MLFLOW_GUARDS
+    subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True)
+
+    def schema(path):
+        with closing(sqlite3.connect(path)) as database:
+            dump = (part for part in database.iterdump() if not part.startswith('INSERT INTO "exp'))
+            # Alembic writes a table's constraints in any order.
+            return sorted(sorted(line.strip(", \t") for line in part.split("\n")) for part in dump)
+
+    assert schema(tmp_path / "mlflow" / "mlflow.db") == schema(tmp_path / "own.db")
+
+
 @pytest.mark.parametrize(
     "uri",
     [
@@ -379,10 +400,10 @@ def test_a_store_that_is_written_directly_is_served_with_its_artifacts(tmp_path,
     folder = tmp_path / "a 100% odd folder?" if uri is None else tmp_path
     folder.mkdir(exist_ok=True)
     variables = {"MLFLOW_TRACKING_URI": uri.format(folder)} if uri else {}
-    with ExitStack() as closing:
-        lab = Lab(folder, closing, **variables)
+    with ExitStack() as held:
+        lab = Lab(folder, held, **variables)
         results = lab.exported(sweep_id := lab.run())
-        mlflow = closing.enter_context(mlflow_server(folder, **variables))
+        mlflow = held.enter_context(mlflow_server(folder, **variables))
         runs = mlflow.assert_shows(sweep_id, results)
         assert json.loads(mlflow.artifact(runs[None, None], "results.json")) == results
     assert not list(folder.rglob("mlruns"))

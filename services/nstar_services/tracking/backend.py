@@ -1,22 +1,19 @@
-"""What nstar asks of MLflow, and the embedded store. `configure` comes before any import of it."""
+"""What nstar asks of MLflow. `configure` comes before any import of it."""
 
-import fcntl
 import logging
 import os
-import sqlite3
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from nstar.errors import NstarError
 from nstar_services.guards import guard_mlflow
-from nstar_services.tracking.location import Location, sqlite_uri
+from nstar_services.tracking import embedded
+from nstar_services.tracking.location import Location
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -61,57 +58,6 @@ def configure() -> None:
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
 
 
-def _prepare_database(location: Location) -> None:
-    """Create the embedded database, or bring it up to the installed MLflow's schema.
-
-    MLflow's migrations neither exclude one another nor survive a kill on SQLite. So they run
-    under a lock, on a draft that replaces the database in one transaction.
-    """
-    location.folder.mkdir(parents=True, exist_ok=True)
-    stamp, installed = location.folder / "version", version("mlflow")
-    with (location.folder / "schema.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if location.database.exists() and stamp.exists() and stamp.read_text() == installed:
-            return
-        from mlflow.store.db.utils import _upgrade_db, create_sqlalchemy_engine
-        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-        stamp.unlink(missing_ok=True)
-        with tempfile.TemporaryDirectory(prefix="nstar-mlflow-") as folder:
-            draft = Path(folder, "draft.db")
-            _on_connecting(draft, "PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY")
-            if location.database.exists() and location.database.stat().st_size:
-                _copy_database(location.database, draft)
-                with closing(sqlite3.connect(draft)) as copy:
-                    filled = copy.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
-                if filled:
-                    engine = create_sqlalchemy_engine(sqlite_uri(draft))
-                    _upgrade_db(engine)
-                    engine.dispose()
-            SqlAlchemyStore(sqlite_uri(draft), _PROXY).engine.dispose()
-            _copy_database(draft, location.database)
-        with closing(sqlite3.connect(location.database)) as database:
-            database.execute("PRAGMA journal_mode=WAL")  # the UI reads while the exporter writes
-        stamp.write_text(installed)
-
-
-def _on_connecting(database: Path, pragmas: str) -> None:
-    """Run these on each connection that MLflow opens to that file."""
-    from sqlalchemy import Engine, event
-
-    @event.listens_for(Engine, "connect")
-    def apply(connection: Any, record: object) -> None:
-        if isinstance(connection, sqlite3.Connection):
-            path = connection.execute("PRAGMA database_list").fetchone()[2]
-            if Path(path) == database.resolve():
-                connection.executescript(pragmas)
-
-
-def _copy_database(source: Path, target: Path) -> None:
-    with closing(sqlite3.connect(source)) as a, closing(sqlite3.connect(target)) as b:
-        a.backup(b)
-
-
 def server_app(location: Location) -> Any:
     """MLflow's server as an ASGI application: one process, where `mlflow server` is sixteen."""
     configure()
@@ -132,7 +78,7 @@ def server_app(location: Location) -> Any:
         os.environ.setdefault("MLFLOW_SERVER_ALLOWED_HOSTS", ",".join(hosts))
         os.environ.setdefault("MLFLOW_SERVER_CORS_ALLOWED_ORIGINS", origin)
     if location.embedded:
-        _prepare_database(location)
+        embedded.prepare(location)
     from mlflow.server.fastapi_app import app
 
     return app
@@ -152,15 +98,13 @@ class Backend:
 
         logging.getLogger("alembic").setLevel(logging.WARNING)
         if self._location.embedded:
-            _prepare_database(self._location)
-            _on_connecting(self._location.database, "PRAGMA synchronous=NORMAL")  # until `sync`
+            embedded.prepare(self._location)
+            embedded.defer_syncs()
         return MlflowClient(self._location.uri)
 
     def sync(self) -> None:
-        """Put the embedded store on the disk: once for an export, and not ten times for a run."""
         if self._location.embedded:
-            with Path(f"{self._location.database}-wal").open("rb") as log:
-                os.fsync(log.fileno())
+            embedded.sync(self._location)
 
     def ping(self) -> None:
         """Raise unless the store answers. `/health` would say yes to a host that is refused."""

@@ -95,13 +95,12 @@ def _portable(error: BaseException) -> MlflowError:
 
 
 def _serve(pipe: Connection) -> None:
-    gc.disable()  # imports make much that lasts, and no garbage
+    gc.set_threshold(200_000)  # the default would spend a sixth of the imports on collecting
     _import_mlflow()
     backend = Backend(pipe.recv())
     with suppress(Exception):  # the first call will meet the same fault, and report it
         backend.ping()
     gc.freeze()
-    gc.enable()
     while True:
         method, args, kwargs = pipe.recv()
         started = time.process_time()

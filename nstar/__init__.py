@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nstar.spec.sweep import SweepSpec
     from nstar.status import Status
     from nstar.tables.fit import fit
+    from nstar_services.run import Sweep, SweepFailedError, SweepInterrupted, run
 
 _HOMES = {
     "Client": "nstar.client",
@@ -24,10 +25,14 @@ _HOMES = {
     "Results": "nstar.results",
     "SpecError": "nstar.errors",
     "Status": "nstar.status",
+    "Sweep": "nstar_services.run",
+    "SweepFailedError": "nstar_services.run",
+    "SweepInterrupted": "nstar_services.run",
     "SweepSpec": "nstar.spec.sweep",
     "fit": "nstar.tables.fit",
     "loss": "nstar.plugins.registry",
     "model": "nstar.plugins.registry",
+    "run": "nstar_services.run",
     "task": "nstar.plugins.registry",
 }
 
@@ -37,10 +42,14 @@ __all__ = [
     "Results",
     "SpecError",
     "Status",
+    "Sweep",
+    "SweepFailedError",
+    "SweepInterrupted",
     "SweepSpec",
     "fit",
     "loss",
     "model",
+    "run",
     "task",
 ]
 

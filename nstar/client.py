@@ -1,12 +1,10 @@
 """A running service, from Python."""
 
 import io
-import json
 import secrets
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
-from os import PathLike
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
@@ -25,16 +23,13 @@ from nstar.errors import (
 from nstar.plans import Plan
 from nstar.results import Results
 from nstar.settings import load_settings
-from nstar.spec.sweep import SweepSpec, read_spec_file
+from nstar.spec.sources import SpecLike, spec_bytes
 from nstar.status import Event, Status, SweepPage, SweepState
 
 if TYPE_CHECKING:
     import pandas as pd
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-
-SpecLike = SweepSpec | Mapping[str, Any] | PathLike[str] | str | bytes
-"""A spec, the mapping for one, the path of its file, or the bytes of that file."""
 
 
 class Client:
@@ -65,7 +60,7 @@ class Client:
     def submit(self, spec: SpecLike, *, idempotency_key: str | None = None) -> Status:
         """Queue a sweep. A lost reply is asked for again, and never makes a second sweep."""
         key = quote(idempotency_key or secrets.token_hex(16), safe=" !\"#$&'()*+,/:;<=>?@[]{|}")
-        request = {"content": self._body(spec), "headers": {"Idempotency-Key": key}}
+        request = {"content": spec_bytes(spec, self._settings), "headers": {"Idempotency-Key": key}}
         try:
             reply = self._call("POST", "/v1/sweeps", **request)
         except UnavailableError as error:
@@ -76,7 +71,7 @@ class Client:
 
     def plan(self, spec: SpecLike) -> Plan:
         """The trials, time and memory that the sweep would take."""
-        reply = self._call("POST", "/v1/plans", content=self._body(spec))
+        reply = self._call("POST", "/v1/plans", content=spec_bytes(spec, self._settings))
         return Plan.model_validate_json(reply.content)
 
     def sweeps(
@@ -177,13 +172,6 @@ class Client:
     def __exit__(self, *raised: object) -> None:
         self.close()
 
-    def _body(self, spec: SpecLike) -> bytes:
-        if isinstance(spec, SweepSpec):
-            return spec.to_yaml().encode()
-        if isinstance(spec, Mapping):
-            return json.dumps(dict(spec), default=_plain).encode()
-        return spec if isinstance(spec, bytes) else read_spec_file(spec, self._settings)
-
     def _sweep(self, method: str, sweep_id: str, tail: str = "", **request: Any) -> httpx.Response:
         if not (sweep_id.isascii() and sweep_id.isalnum()):
             raise NotFoundError(f"There is no sweep {sweep_id[:64]!r}.")
@@ -200,15 +188,6 @@ class Client:
         if not reply.is_success:
             raise _error(reply, self.url)
         return reply
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays, and ranges, as they turn up in specs built in a notebook."""
-    if isinstance(value, range):
-        return list(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise InputError(f"A spec holds numbers, text, lists and mappings, not {type(value).__name__}.")
 
 
 def _error(reply: httpx.Response, url: str) -> NstarError:

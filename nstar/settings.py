@@ -1,5 +1,6 @@
 """Everything that the environment can set, with its default."""
 
+import os
 from pathlib import Path
 
 from pydantic import (
@@ -48,14 +49,14 @@ class Settings(BaseSettings):
     mlflow_public_url: str | None = None
     """MLflow's address as users reach it, for links."""
     ray_address: str | None = Field(default=None, validation_alias="RAY_ADDRESS")
-    """A Ray cluster to use in place of the embedded one."""
+    """A Ray cluster to run on, in place of this machine."""
     mlflow_tracking_uri: str | None = Field(default=None, validation_alias="MLFLOW_TRACKING_URI")
     """An MLflow server to use in place of the embedded one."""
 
     workers: PositiveInt | None = None
-    """The most CPU workers. Unset: one for each CPU of the cluster."""
+    """The most CPU workers. Unset: one for each usable CPU, as far as memory allows."""
     idle_seconds: PositiveFloat = 120
-    """How long an idle worker keeps its slot."""
+    """How long an idle worker keeps its slot, and `nstar.run` its warm processes."""
     lease_seconds: PositiveFloat = 15
     """How long a job, or the lead among dispatchers, is held without a heartbeat."""
     job_seconds: PositiveFloat = 3600
@@ -63,7 +64,7 @@ class Settings(BaseSettings):
     max_attempts: PositiveInt = 3
     """How often a job is tried before its trials count as failed."""
     flush_seconds: PositiveFloat = 120
-    """How long `nstar run` waits for MLflow before it ends."""
+    """How long `nstar run`, or a script that called `nstar.run`, waits for MLflow at its end."""
 
     max_spec_bytes: ByteSize = ByteSize(2**20)
     """The largest spec."""
@@ -93,6 +94,20 @@ class Settings(BaseSettings):
     @property
     def cache_folder(self) -> Path:
         return self.cache_dir or self.home / "compiled"
+
+    def environment(self) -> dict[str, str]:
+        """This process's environment, changed so that a child reads the same settings."""
+        variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        for name in {"home", *self.model_fields_set}:
+            variable = str(Settings.model_fields[name].validation_alias or f"NSTAR_{name.upper()}")
+            match getattr(self, name):
+                case None:
+                    variables.pop(variable, None)
+                case SecretStr() as secret:
+                    variables[variable] = secret.get_secret_value()
+                case value:
+                    variables[variable] = str(value)
+        return variables
 
 
 def load_settings() -> Settings:

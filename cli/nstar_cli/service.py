@@ -25,12 +25,12 @@ def serve(
     """Run the API, the workers and the MLflow UI on this machine."""
     from nstar.plugins.loading import load_apart, sources
     from nstar_api.access import require_token
-    from nstar_services import supervisor
+    from nstar_services.supervisor import services
 
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     require_token(settings, host)
     load_apart(sources(settings.plugins))  # a faulty one is named now, and not only in a log
-    supervisor.serve(
+    services.serve(
         settings,
         api_command=[sys.executable, "-P", "-m", "nstar_api", f"--host={host}", f"--port={port}"],
         host=host,
@@ -62,10 +62,10 @@ def node(
     plugins: Plugins = None,
 ) -> None:
     """Run one node of a Ray cluster. Other options, such as --address, go to `ray start`."""
-    from nstar_services import supervisor
+    from nstar_services.supervisor import services
 
     settings = settings_with(plugins=plugins)
-    supervisor.node(settings, head=head, dispatcher=dispatcher, ray_args=context.args, announce=say)
+    services.node(settings, head=head, dispatcher=dispatcher, ray_args=context.args, announce=say)
 
 
 def ui(
@@ -76,11 +76,11 @@ def ui(
     import threading
     import webbrowser
 
-    from nstar_services import supervisor
+    from nstar_services.supervisor import services
 
     def opened(url: str) -> None:
         print(url, flush=True)
         if browser and sys.stdout.isatty():
             threading.Thread(target=webbrowser.open, args=[url]).start()
 
-    supervisor.ui(settings_with(), port=port, announce=say, on_ready=opened)
+    services.ui(settings_with(), port=port, announce=say, on_ready=opened)

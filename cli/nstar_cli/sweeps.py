@@ -34,7 +34,7 @@ class State(StrEnum):
 
 
 def _address(url: str | None) -> str | None:
-    from nstar_services.supervisor import live_service
+    from nstar_services.supervisor.claims import live_service
 
     settings = settings_with()
     return url or settings.url or live_service(settings)
@@ -111,7 +111,7 @@ def submit(
             print(status.model_dump_json(indent=2) if as_json else status.id)
             return
 
-        from nstar_cli.progress import follow
+        from nstar.progress import follow
 
         say(f"Sweep {status.id}")
         try:
@@ -140,13 +140,12 @@ def plan(
         with _client(url) as client:
             found = client.plan(spec)
     else:
-        from nstar_cli.run import admit_here
         from nstar_services import intake
         from nstar_services.store import Store
 
         settings = settings_with(plugins=plugins, data_dir=data_dir)
         with Store.open(settings) as store:
-            settings, sweep = admit_here(spec, store, settings)
+            settings, sweep = intake.admit_here(spec, store, settings)
             found = intake.plan(sweep, store, settings)
     show(found, plan_view(found), as_json=as_json)
 

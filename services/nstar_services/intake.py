@@ -4,20 +4,28 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from nstar.errors import NotFoundError, SpecError
+from nstar.errors import DataFileError, NotFoundError, Problem, SpecError, UnknownKind
 from nstar.plans import Plan, make_plan
 from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
 from nstar.spec.admission import Admitted, admit
-from nstar.spec.sweep import SweepSpec
-from nstar_services.plugins import on_offer
+from nstar.spec.base import Task
+from nstar.spec.kinds import Plugged
+from nstar.spec.sources import SpecLike, spec_bytes
+from nstar.spec.sweep import Arm, SweepSpec
+from nstar_services.executors import machine
+from nstar_services.plugins import on_offer, publish_here
 from nstar_services.store import Store
+from nstar_services.supervisor.claims import live_service
 
 DATA_FOLDER = "data folder"
 """Under this name the API publishes its folder, for commands that hand it a sweep."""
+
+Holder = TypeVar("Holder", SweepSpec, Arm)
 
 
 def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
@@ -26,7 +34,7 @@ def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
     try:
         spec = SweepSpec.parse(source, settings=settings, plugins=PluginManifest())
     except SpecError as error:
-        if not any(problem.path.endswith(".kind") for problem in error.problems):
+        if not any(isinstance(problem, UnknownKind) for problem in error.problems):
             raise
         spec = None
     return spec or SweepSpec.parse(source, settings=settings, plugins=on_offer(store))
@@ -37,12 +45,61 @@ def admitted(source: bytes, store: Store, settings: Settings) -> Admitted:
     return admit(parsed(source, store, settings), settings)
 
 
+def admit_here(spec: SpecLike, store: Store, settings: Settings) -> tuple[Settings, Admitted]:
+    """A spec from this process, and the settings with the data folder that holds its files."""
+    source = spec_bytes(spec, settings)
+    read = SweepSpec.parse(source, settings=settings, plugins=publish_here(store, settings))
+    if (service := live_service(settings)) and (folder := store.published(DATA_FOLDER)):
+        settings = settings.model_copy(update={"data_dir": Path(folder)})
+        try:
+            return settings, admit(read, settings)
+        except DataFileError as error:
+            why = f"The service at {service} would run this, and its data folder is {folder}."
+            raise DataFileError([*error.problems, Problem("", why)]) from None
+    near = Path(spec).absolute().parent if isinstance(spec, str | os.PathLike) else None
+    if near is None and settings.data_dir is None:
+        read, settings = _unconfined(read, settings)
+    settings = with_data_folder(settings, read, near or Path.cwd())
+    return settings, admit(read, settings)
+
+
+def with_data_folder(settings: Settings, spec: SweepSpec, near: Path) -> Settings:
+    """Unless a data folder is set, files lie ``near``, or else in the default one."""
+    names = [name.replace("\\", "/") for name in _files(spec).values()]
+    folders = (near, settings.data_folder)
+    whole = (folder for folder in folders if all(os.path.exists(folder / name) for name in names))  # noqa: PTH110
+    return settings.model_copy(update={"data_dir": settings.data_dir or next(whole, near)})
+
+
+def _files(spec: SweepSpec) -> dict[Task, str]:
+    built_in = (task for task in map(spec.task_of, spec.arms) if not isinstance(task, Plugged))
+    return {task: name for task in built_in if (name := getattr(task, "file", None))}
+
+
+def _unconfined(spec: SweepSpec, settings: Settings) -> tuple[SweepSpec, Settings]:
+    """A spec built by the calling program may name any file that the program could open."""
+    paths = {task: os.path.realpath(Path(name).expanduser()) for task, name in _files(spec).items()}
+    if all(Path(path).is_relative_to(Path.cwd()) for path in paths.values()):
+        return spec, settings
+
+    def absolute(holder: Holder) -> Holder:
+        if (task := holder.task) not in paths or task is None:
+            return holder
+        return holder.model_copy(update={"task": task.model_copy(update={"file": paths[task]})})
+
+    arms = {label: absolute(arm) for label, arm in spec.arms.items()}
+    anywhere = settings.model_copy(update={"data_dir": Path("/")})
+    return absolute(spec).model_copy(update={"arms": arms}), anywhere
+
+
 def plan(spec: Admitted, store: Store, settings: Settings) -> Plan:
     """The cost on the live cluster, or else on this machine."""
     cluster = store.figures()
-    cores = int(cluster.cpus) or os.cpu_count() or 1
-    workers = min(cores, settings.workers or cores)
-    return make_plan(spec, store, workers=workers, has_gpus=cluster.gpus > 0)
+    if cluster.cpus:
+        workers, gpus = min(int(cluster.cpus), settings.workers or int(cluster.cpus)), cluster.gpus
+    else:
+        workers, gpus = settings.workers or machine.workers(), len(machine.gpus())
+    return make_plan(spec, store, workers=workers, has_gpus=gpus > 0)
 
 
 @contextmanager

@@ -9,8 +9,7 @@ import pytest
 
 from nstar.settings import Settings
 from nstar_services.store import Store
-from nstar_services.supervisor import live_service
-from nstar_services.supervisor.claims import service_on_same_database
+from nstar_services.supervisor.claims import live_service, service_on_same_database
 from tests.support.network import Machine, needs_namespaces
 from tests.support.service import NSTAR, Command, Service, alive, environment, free_port, until
 from tests.support.sweeps import tiny_spec, write_spec

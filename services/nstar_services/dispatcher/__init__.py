@@ -1,1 +1,1 @@
-"""The process that turns queued sweeps into jobs on Ray workers, and their replies into results."""
+"""What turns queued sweeps into jobs for an executor's workers, and replies into results."""

@@ -17,7 +17,7 @@ from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.finisher import Finisher
 from nstar_services.dispatcher.retries import Attempts, Cause, Trial
 from nstar_services.dispatcher.sweep import ActiveSweep
-from nstar_services.dispatcher.worker import WorkerReply
+from nstar_services.executors.messages import WorkerReply
 from nstar_services.store.queue import LeadLostError, Queue
 from nstar_services.store.updates import Errors, Header
 

@@ -1,9 +1,9 @@
 """The statistics at a sweep's end, on a thread of their own so that no worker waits for them."""
 
-import gc
 import logging
 import traceback
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from importlib import import_module
 
 from nstar.errors import NotFoundError, UnavailableError
@@ -12,6 +12,7 @@ from nstar_services.store import Store
 from nstar_services.store.queue import Queue
 from nstar_services.store.results import analysed
 from nstar_services.store.updates import Header
+from nstar_services.threads import SerialThread
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +20,19 @@ log = logging.getLogger(__name__)
 class Finisher:
     def __init__(self, store: Store, queue: Queue) -> None:
         self._store, self._queue = store, queue
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="finisher")
+        self._thread = SerialThread("nstar finisher")
         self._unchecked: list[Future[None]] = []
 
     def warm_up(self) -> None:
         """Load the statistics now, and not while a user waits for the first results."""
         for module in ("nstar.trial_table", "nstar.statistics.analysis"):
-            self._thread.submit(import_module, module)
-        self._thread.submit(gc.freeze)  # or each full collection walks all these modules
+            self._thread.submit(partial(import_module, module))
 
     def finish(self, header: Header) -> None:
-        self._unchecked.append(self._thread.submit(self._finish, header))
+        self._unchecked.append(self._thread.submit(partial(self._finish, header)))
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
     def check(self) -> None:
         """Raise what stopped the thread from ending a sweep."""

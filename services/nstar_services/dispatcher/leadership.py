@@ -73,7 +73,7 @@ class Leadership:
         self._held = self._queue.take_lead(self._seconds, strike=Cause.RESTART.strike)
         if self._held:
             self._turned = time.monotonic()
-            threading.Thread(target=self._keep, name="heartbeat", daemon=True).start()
+            threading.Thread(target=self._keep, name="nstar heartbeat", daemon=True).start()
         return self._held
 
     def report(self, report: PoolHealth) -> None:
@@ -89,15 +89,15 @@ class Leadership:
             self._wake.clear()
             now, report = time.monotonic(), self._report
             if now - self._turned > STUCK_SECONDS:
-                self._on_lost("The dispatcher is stuck.")
+                return self._on_lost("The dispatcher is stuck.")
             with self._beating, suppress(UnavailableError):
                 if not self._held:
-                    return
+                    return None
                 if report != sent or now - renewed > self._seconds / 5:
                     try:
                         self._queue.renew(self._seconds)
                     except LeadLostError as error:
-                        self._on_lost(str(error))
+                        return self._on_lost(str(error))
                     self._store.beat("workers", seconds=self._seconds, **vars(report))
                     sent, renewed = report, now
             self._wake.wait(min(0.5, self._seconds / 5))

@@ -2,50 +2,96 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from itertools import count
 
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
+from nstar.status import ENDED, SweepState
 from nstar_services.dispatcher.active import ActiveSweeps
-from nstar_services.dispatcher.cluster import Cluster
 from nstar_services.dispatcher.finisher import Finisher
-from nstar_services.dispatcher.leadership import Leadership, PoolHealth
+from nstar_services.dispatcher.leadership import Leadership, PoolHealth, RetryingDatabase
 from nstar_services.dispatcher.pool import WorkerPool
 from nstar_services.dispatcher.scheduler import Scheduler
+from nstar_services.executors.base import Executor
+from nstar_services.plugins import Watcher
 from nstar_services.store import Store
+from nstar_services.store.database import database_url
 from nstar_services.store.queue import Queue
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.02
 """How soon a new sweep, or a cancellation, is noticed."""
-REVIEW_SECONDS = 0.2
+REVIEW_SECONDS = STANDBY_SECONDS = 0.2
 RECONNECT_SECONDS = 1.0
 WARM_WORKERS = 4
 """A service starts up to so many at once, so that its first sweep need not wait for them."""
 
 
+def dispatch(
+    settings: Settings,
+    executor: Executor,
+    *,
+    only: str | None,
+    stopping: threading.Event,
+    on_lost: Callable[[str], None],
+) -> None:
+    """Wait for the lead, and run sweeps until ``stopping`` is set or the ``only`` one has ended.
+
+    ``on_lost`` is called from another thread if the lead is lost, and must stop this one.
+    """
+
+    def state() -> SweepState:
+        return "running" if only is None else store.status(only).state
+
+    with ExitStack() as stack:
+        stack.callback(executor.close)
+        heartbeats = stack.enter_context(Store.open(settings, durable=False))
+        store = stack.enter_context(Store(RetryingDatabase(database_url(settings), stopping)))
+        lead = Leadership(heartbeats, settings.lease_seconds, on_lost)
+        for attempt in count():
+            if (now := state()) in ENDED or stopping.is_set():
+                return
+            if now != "paused" and lead.take():
+                break
+            if not attempt:
+                log.info("The sweep is paused, or another dispatcher has the lead; standing by.")
+            stopping.wait(STANDBY_SECONDS)
+        stack.callback(lead.resign)
+        log.info("Took the lead.")
+        if only is None:
+            Watcher(store, settings).start()
+        dispatcher = stack.enter_context(closing(Dispatcher(settings, store, lead, executor, only)))
+        while not stopping.is_set():
+            dispatcher.turn()
+            if dispatcher.idle and (now := state()) in ENDED:
+                return
+            if now == "paused":
+                raise UnavailableError(f"Sweep {only} is paused, so its dispatcher makes way.")
+
+
 class Dispatcher:
-    """With ``only``, it runs that sweep alone, and starts Ray only if there is work for it."""
+    """With ``only``, it runs that sweep alone, and starts workers only if there is work."""
 
     def __init__(
         self,
         settings: Settings,
         store: Store,
         lead: Leadership,
-        cluster: Cluster,
-        *,
+        executor: Executor,
         only: str | None,
-        on_connect: Callable[[], None],
     ) -> None:
-        self._lead, self._cluster, self._only, self._on_connect = lead, cluster, only, on_connect
+        self._lead, self._executor, self._only = lead, executor, only
         self._queue = Queue(store.database, lead.holder)
         self._finisher = Finisher(store, self._queue)
         self._active = ActiveSweeps(self._queue, self._finisher, max_attempts=settings.max_attempts)
-        self._pool = WorkerPool(cluster, store, settings)
+        self._pool = WorkerPool(executor, store, settings)
         self._scheduler = Scheduler(self._active, self._pool, settings)
-        self._reviewed = self._tried_ray = -math.inf
+        self._reviewed = self._tried_connecting = -math.inf
         for header in self._queue.unended():
             if only in (None, header.id):
                 self._active.on_change(header.id, header)
@@ -71,11 +117,14 @@ class Dispatcher:
         if endings is None and not (news or due or active.arrivals):
             return
         active.settle()
-        active.admit(self._cluster.gpus())
+        active.admit(self._executor.gpus())
         self._scheduler.assign()
         if due or news:
             self._review()
         active.settle()
+
+    def close(self) -> None:
+        self._finisher.close()
 
     def _review(self) -> None:
         self._finisher.check()
@@ -83,14 +132,14 @@ class Dispatcher:
         for task, failure in self._pool.enforce():
             self._active.end(task, failure)
         demand = self._scheduler.demand()
-        if not self._cluster.connected and (demand or self._active.unplaced or not self._only):
+        if not self._executor.connected and (demand or self._active.unplaced or not self._only):
             self._connect()
-        if self._cluster.connected:
+        if self._executor.connected:
             self._pool.resize(demand)
-            if self._only and not self._cluster.address:
+            if self._only and not self._executor.can_grow:
                 self._refuse_the_impossible()
-        needed = self._cluster.connected or demand or self._active.unplaced or not self._only
-        fault, nodes = self._pool.fault() if needed else None, self._cluster.nodes
+        needed = self._executor.connected or demand or self._active.unplaced or not self._only
+        fault, nodes = self._pool.fault() if needed else None, self._executor.nodes
         self._lead.report(
             PoolHealth(
                 up=fault is None,
@@ -103,7 +152,7 @@ class Dispatcher:
         self._reviewed = time.monotonic()
 
     def _refuse_the_impossible(self) -> None:
-        """No node can join a Ray that was started for one sweep, so waiting would be for ever."""
+        """No node can join the workers of a single run, so waiting would be for ever."""
         for sweep in self._active.sweeps.values():
             for curve in sweep.curves.values():
                 if curve.missing and not self._pool.capacity(curve.gpus):
@@ -113,19 +162,18 @@ class Dispatcher:
                     self._active.touch(sweep)
 
     def _connect(self) -> None:
-        if time.monotonic() - self._tried_ray < RECONNECT_SECONDS:
+        if time.monotonic() - self._tried_connecting < RECONNECT_SECONDS:
             return
         self._active.settle()
-        self._lead.report(PoolHealth(False, self._cluster.outage))
+        self._lead.report(PoolHealth(False, self._executor.outage))
         try:
-            self._cluster.connect()
+            self._executor.connect()
         except UnavailableError as error:
-            if self._cluster.outage != str(error):
+            if self._executor.outage != str(error):
                 log.warning("%s", error)
-            self._cluster.outage = str(error)
+            self._executor.outage = str(error)
         else:
-            if not self._only and not self._cluster.address:
+            if not self._only and not self._executor.can_grow:
                 self._pool.resize({0.0: WARM_WORKERS})
             self._finisher.warm_up()
-        self._on_connect()
-        self._tried_ray = time.monotonic()
+        self._tried_connecting = time.monotonic()

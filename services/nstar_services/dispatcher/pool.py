@@ -1,4 +1,4 @@
-"""The workers: one long-lived process for each slot, started on demand and stopped when idle."""
+"""The workers: one for each CPU or share of a GPU, started on demand and stopped when idle."""
 
 import logging
 import math
@@ -6,15 +6,17 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
 from nstar import __version__
 from nstar.settings import Settings
+from nstar.trials import Job
 from nstar_services.dispatcher.assignments import Assignment, Failure
-from nstar_services.dispatcher.cluster import Actor, Cluster, Ticket, WorkerLostError
 from nstar_services.dispatcher.retries import Cause
-from nstar_services.dispatcher.worker import WorkerReply
+from nstar_services.executors.base import Executor, Greeting, WorkerHandle
+from nstar_services.executors.messages import WorkerReply, request
 from nstar_services.plugins import code_for
 from nstar_services.store import Store, Worker
 
@@ -32,16 +34,16 @@ Ending = tuple[Assignment, WorkerReply | Failure]
 
 @dataclass(eq=False)
 class Slot:
-    actor: Actor
+    handle: WorkerHandle
     gpus: float
-    greeting: Ticket | None
+    greeting: Future[Greeting] | None
     """Awaited from a new worker, and now and then from an idle one, to see that it lives."""
     greeted: float = field(default_factory=time.monotonic)
     """When the last greeting was asked for."""
     node: str = ""
     host: str = ""
     pid: int = 0
-    tasks: deque[tuple[Assignment, Ticket]] = field(default_factory=deque)
+    tasks: deque[tuple[Assignment, Future[bytes]]] = field(default_factory=deque)
     """The first is running, and the second waits at the worker."""
     since: float = field(default_factory=time.monotonic)
     """When it began its task, or fell idle."""
@@ -49,14 +51,14 @@ class Slot:
     """Its share of the cluster is wanted for something else."""
 
     @property
-    def ticket(self) -> Ticket | None:
+    def awaited(self) -> Future[Any] | None:
         return self.tasks[0][1] if self.tasks else self.greeting
 
 
 class WorkerPool:
-    def __init__(self, cluster: Cluster, store: Store, settings: Settings) -> None:
+    def __init__(self, executor: Executor, store: Store, settings: Settings) -> None:
         self.slots: list[Slot] = []
-        self._cluster, self._store, self._settings = cluster, store, settings
+        self._executor, self._store, self._settings = executor, store, settings
         self._refused: dict[str, str] = {}
         self._false_starts = 0
         self._start_fault = ""
@@ -81,11 +83,11 @@ class WorkerPool:
 
     def refusals(self) -> list[str]:
         """Why nodes that are in the cluster go unused."""
-        return [self._refused[node.id] for node in self._cluster.nodes if node.id in self._refused]
+        return [self._refused[node.id] for node in self._executor.nodes if node.id in self._refused]
 
     def capacity(self, gpus: float) -> int:
         """How many such workers the cluster could hold."""
-        nodes = [node for node in self._cluster.nodes if node.id not in self._refused]
+        nodes = [node for node in self._executor.nodes if node.id not in self._refused]
         if gpus:
             return sum(int(node.gpus) for node in nodes) * int(1 / gpus + 1e-9)
         cpus = sum(int(node.cpus) for node in nodes)
@@ -94,7 +96,7 @@ class WorkerPool:
     def has_memory(self, slot: Slot, task: Assignment) -> bool:
         """Whether the task fits beside the large ones on the slot's node. Alone, it always may."""
         total = next(
-            (node.memory for node in self._cluster.nodes if node.id == slot.node), math.inf
+            (node.memory for node in self._executor.nodes if node.id == slot.node), math.inf
         )
         neighbours = (s for s in self.slots if s.node == slot.node and s is not slot and s.tasks)
         peaks = (max(other.memory for other, _ in s.tasks) for s in neighbours)
@@ -104,8 +106,8 @@ class WorkerPool:
 
     def fault(self) -> str | None:
         """Why no work at all can run."""
-        if not self._cluster.connected:
-            return self._cluster.outage
+        if not self._executor.connected:
+            return self._executor.outage
         if not self.capacity(0) and not self.capacity(1):
             return "; ".join(["the cluster has no node to train on", *self.refusals()])
         if self._false_starts > 2 and not self.ready():
@@ -115,12 +117,12 @@ class WorkerPool:
     def shortage(self, gpus: float) -> str:
         """Why work that needs such a worker is not running."""
         unit = "GPU" if gpus else "CPU"
-        if not self._cluster.connected:
-            return self._cluster.outage
+        if not self._executor.connected:
+            return self._executor.outage
         if not self.capacity(gpus):
             return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
         if ready := self.ready(gpus):
-            if any(slot.ticket is None and not slot.surplus for slot in ready):
+            if any(slot.awaited is None and not slot.surplus for slot in ready):
                 return "needs memory that other jobs are using"
             plural = len(ready) > 1
             return f"{'all' if plural else 'the'} {unit} worker{'s are' if plural else ' is'} busy"
@@ -152,30 +154,33 @@ class WorkerPool:
                     self._stop(slot)
             if now >= self._next_start:
                 for _ in range(wanted - len(slots)):
-                    actor, greeting = self._cluster.start_worker(gpus, self._refused)
-                    self.slots.append(Slot(actor, gpus, greeting))
+                    if handle := self._executor.start_worker(gpus, self._refused):
+                        self.slots.append(Slot(handle, gpus, handle.greet()))
 
     def send(self, slot: Slot, task: Assignment) -> None:
         if not slot.tasks:
             slot.since = time.monotonic()
-        request = pickle.dumps((task.work, code_for(self._store, task.curve.recipe)))
-        slot.tasks.append((task, self._cluster.send(slot.actor, request)))
+        recipe, trials = task.curve.recipe, task.work.trials if isinstance(task.work, Job) else ()
+        code, arm = code_for(self._store, recipe), f"{task.sweep.id}/{task.curve.arm}"
+        asked = request("run" if trials else "prepare", recipe, trials, code=code, arm=arm)
+        slot.tasks.append((task, slot.handle.send(asked)))
 
     def collect(self, seconds: float) -> list[Ending] | None:
         """Wait for workers to answer, and return the tasks that ended. None if none answered."""
-        waiting = {slot.ticket: slot for slot in self.slots if slot.ticket is not None}
-        if not (tickets := self._cluster.ready(list(waiting), seconds)):
+        waiting = {slot.awaited: slot for slot in self.slots if slot.awaited}
+        if not waiting:
+            time.sleep(seconds)
+        if not (answered := wait(waiting, seconds, FIRST_COMPLETED).done):
             return None
         endings: list[Ending] = []
-        for ticket in tickets:
-            slot = waiting[ticket]
-            try:
-                endings += self._hear(slot, self._cluster.fetch(ticket))
-            except WorkerLostError as error:
-                endings += self._bury(slot, str(error))
+        for future in answered:
+            if error := future.exception():
+                endings += self._on_loss(waiting[future], str(error))
+            else:
+                endings += self._on_reply(waiting[future], future.result())
         return endings
 
-    def _hear(self, slot: Slot, message: Any) -> list[Ending]:
+    def _on_reply(self, slot: Slot, message: Any) -> list[Ending]:
         if slot.greeting is not None:
             slot.greeting = None
             if not slot.pid:
@@ -191,7 +196,7 @@ class WorkerPool:
             endings += self._stop(slot)
         return endings
 
-    def _greet(self, slot: Slot, greeting: dict[str, Any]) -> None:
+    def _greet(self, slot: Slot, greeting: Greeting) -> None:
         slot.since, slot.host, slot.pid = time.monotonic(), greeting["host"], greeting["pid"]
         slot.node, self._false_starts = greeting["node"], 0
         if greeting["version"] not in (None, __version__):
@@ -206,7 +211,7 @@ class WorkerPool:
         self._refused[greeting["node"]] = refusal
         self._stop(slot)
 
-    def _bury(self, slot: Slot, details: str) -> list[Ending]:
+    def _on_loss(self, slot: Slot, details: str) -> list[Ending]:
         if slot.tasks:  # its neighbours may have gone with it, and must not cost strikes too
             for other in self.slots:
                 self._check(other)
@@ -216,13 +221,13 @@ class WorkerPool:
             self._next_start = time.monotonic() + min(10.0, 0.1 * 2**self._false_starts)
             log.warning("A worker died as it started: %s", self._start_fault)
         message = "The worker died during a job: it crashed, ran out of memory, or was killed."
-        where = f"Process {slot.pid} on {slot.host}: {details}"
+        where = f"On {slot.host}: {details}"
         return self._stop(slot, Failure(Cause.WORKER_DIED, message, where))
 
     def _check(self, slot: Slot) -> None:
         """Keep an idle worker from work until it has shown that it lives."""
-        if slot.ticket is None:
-            slot.greeting, slot.greeted = self._cluster.greet(slot.actor), time.monotonic()
+        if slot.awaited is None:
+            slot.greeting, slot.greeted = slot.handle.greet(), time.monotonic()
 
     def enforce(self) -> list[Ending]:
         """End jobs that are past the time limit or unwanted, and workers that do not answer."""
@@ -238,7 +243,7 @@ class WorkerPool:
             unwanted_since = slot.tasks[0][0].unwanted_since
             if now - slot.since > limit:
                 message = f"A job passed the time limit of {limit:g} s (NSTAR_JOB_SECONDS)."
-                where = f"Process {slot.pid} on {slot.host} was ended and replaced."
+                where = f"Its worker on {slot.host} was ended and replaced."
                 endings += self._stop(slot, Failure(Cause.TIME_LIMIT, message, where))
             elif unwanted_since is not None and now - unwanted_since > GRACE_SECONDS:
                 endings += self._stop(slot)
@@ -247,7 +252,7 @@ class WorkerPool:
     def _stop(self, slot: Slot, failure: Failure | None = None) -> list[Ending]:
         """Only the task that was running can be to blame."""
         self.slots.remove(slot)
-        self._cluster.stop_worker(slot.actor)
+        slot.handle.stop()
         blameless = Failure(Cause.WITHDRAWN, "")
         return [
             (task, failure if failure and not index else blameless)

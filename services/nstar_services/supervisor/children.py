@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import signal
 import subprocess
@@ -10,14 +9,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import IO
-
-from pydantic import SecretStr
 
 from nstar.errors import InputError
 from nstar.settings import Settings
@@ -27,8 +24,10 @@ Announce = Callable[[str], None]
 
 _REFUSED = 2
 """The exit code of a child whose settings are at fault, so that a restart would not help."""
-_STEADY_SECONDS = 30
+STEADY_SECONDS = 30
 """A child that lived this long did not fail at start-up."""
+MOST_FAILURES = 4
+"""So many failures in a row end a single run. A service goes on trying."""
 _LONGEST_PAUSE = 10
 _LOG_LINE = re.compile(r"\W*\d{4}[-/]\d\d[-/]\d\d|(INFO|WARNING|ERROR)\b")
 
@@ -36,21 +35,6 @@ _LOG_LINE = re.compile(r"\W*\d{4}[-/]\d\d[-/]\d\d|(INFO|WARNING|ERROR)\b")
 def module(name: str, *arguments: str) -> list[str]:
     """The command that runs a module, which no file in the working directory can shadow."""
     return [sys.executable, "-P", "-m", name, *arguments]
-
-
-def environment(settings: Settings) -> dict[str, str]:
-    """This process's environment, changed so that a child reads the same settings."""
-    variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
-    for name in {"home", *settings.model_fields_set}:
-        variable = str(Settings.model_fields[name].validation_alias or f"NSTAR_{name.upper()}")
-        match getattr(settings, name):
-            case None:
-                variables.pop(variable, None)
-            case SecretStr() as secret:
-                variables[variable] = secret.get_secret_value()
-            case value:
-                variables[variable] = str(value)
-    return variables
 
 
 class _Log(RotatingFileHandler):
@@ -73,21 +57,32 @@ class Child:
         self.log_path: Path = settings.home / "logs" / f"{name}.log"
         self.failures = 0
         """How often in a row it has exited with an error soon after starting."""
-        self._command = list(command)
-        self._environment = environment(settings)
+        self._environment = settings.environment()
         self._announce = announce or (lambda line: None)
         self._process: subprocess.Popen[bytes] | None = None
-        self._reader: threading.Thread | None = None
+        self._reader = threading.Thread()
         self._tail: deque[str] = deque(maxlen=20)
+        self._told = [json.dumps(list(command))]
+        """The reaper's line of the standard input, and then the command's."""
         self._starts = 0
         self._started_at = self._due_at = 0.0
 
     def ensure_running(self) -> None:
         """Start the command unless it runs. Raises if it refused its settings on first start."""
         if self._process is not None and self._process.poll() is not None:
-            self._note_exit(self._collect())
+            self._note_exit(self._collect(self._process))
         if self._process is None and time.monotonic() >= self._due_at:
             self._start()
+
+    def tell(self, line: str) -> None:
+        """Write a line to its standard input, now and after every restart."""
+        self._told.append(line)
+        self._write([line])
+
+    def _write(self, lines: list[str]) -> None:
+        if self._process and self._process.stdin:
+            with suppress(BrokenPipeError):
+                self._process.stdin.write("".join(f"{line}\n" for line in lines).encode())
 
     def last_output(self) -> str:
         """What it printed last, without the traceback or the log lines that led up to it."""
@@ -106,9 +101,7 @@ class Child:
             bufsize=0,
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which keeps order
         )
-        assert process.stdin
-        with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(self._command).encode() + b"\n")
+        self._write(self._told)
         self._reader = threading.Thread(target=self._read, args=[process.stdout], daemon=True)
         self._reader.start()
         self._starts += 1
@@ -132,7 +125,7 @@ class Child:
         if code == _REFUSED and self._starts == 1:
             raise InputError(self.last_output())
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        steady = time.monotonic() - self._started_at > _STEADY_SECONDS
+        steady = time.monotonic() - self._started_at > STEADY_SECONDS
         self.failures = 0 if steady else self.failures + (not killed and code != 0)
         self._due_at = time.monotonic() + min(_LONGEST_PAUSE, 0.25 * 2 ** min(self.failures, 8))
         how = "was killed" if killed else f"exited with code {code}"
@@ -141,25 +134,28 @@ class Child:
     def ask_to_stop(self) -> None:
         if self._process is not None and self._process.stdin:
             self._process.stdin.close()
+            self._process.terminate()  # a fork of this process may hold the pipe open
 
-    def _collect(self) -> int:
-        assert self._process
-        assert self._reader
+    def stop(self) -> None:
+        """End it, and wait until nothing of it is left."""
+        if self._process is not None:
+            self._collect(self._process)
+
+    def _collect(self, process: subprocess.Popen[bytes]) -> int:
         self.ask_to_stop()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(3 * reaper.GRACE_SECONDS)
-        if self._process.returncode is None or self._process.returncode < 0:
-            reaper.kill_remains(self._process.pid)  # the reaper itself was killed, or is stuck
-        code = self._process.wait()
+            process.wait(3 * reaper.GRACE_SECONDS)
+        if process.returncode is None or process.returncode < 0:
+            reaper.kill_remains(process.pid)  # the reaper itself was killed, or is stuck
+        code = process.wait()
         self._reader.join(reaper.GRACE_SECONDS)
         self._process = None
         return code
 
 
-def stop(children: Iterable[Child]) -> None:
-    """End the children, all at once, and wait until nothing of them is left."""
-    running = [child for child in children if child._process is not None]
-    for child in running:
+def stop(children: Sequence[Child]) -> None:
+    """End the children all at once."""
+    for child in children:
         child.ask_to_stop()
-    for child in running:
-        child._collect()
+    for child in children:
+        child.stop()

@@ -91,6 +91,11 @@ def claimed_url(settings: Settings, role: Role) -> str | None:
     return next(iter(_live_claim(settings, role)), None)
 
 
+def live_service(settings: Settings) -> str | None:
+    """The URL of the API of the `nstar serve` that runs on this `NSTAR_HOME`, if one does."""
+    return claimed_url(settings, "serve")
+
+
 def service_on_same_database(settings: Settings) -> str | None:
     """The URL of the live service, if it would see a sweep that these settings submit."""
     words = _live_claim(settings, "serve")

@@ -1,8 +1,8 @@
 """Runs one command, and ends everything that the command started.
 
-The supervisor writes the command to standard input and keeps that pipe open. Closing it, which
-also happens when the supervisor is killed, stops the command. This file is run by its path and
-imports nothing of nstar, so that each reaper stays a few megabytes.
+The supervisor writes the command to standard input, and any further lines are the command's to
+read. Closing that pipe, which also happens when the supervisor is killed, stops the command. This
+file is run by its path and imports nothing of nstar, so that each reaper stays a few megabytes.
 """
 
 import ctypes
@@ -63,8 +63,11 @@ def _reap() -> dict[int, int]:
 
 
 def main() -> int:
-    if not (line := sys.stdin.readline()):
-        return 0
+    with open(0, "rb", buffering=0, closefd=False) as unbuffered:
+        if not (line := unbuffered.readline()):
+            return 0
+    hang_up = select.poll()
+    hang_up.register(0, select.POLLHUP)
     # Orphans are then adopted by this process, even those that left the session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signals: list[int] = []
@@ -72,7 +75,6 @@ def main() -> int:
         signal.signal(number, lambda received, _: signals.append(received))
     child = subprocess.Popen(
         json.loads(line),
-        stdin=subprocess.DEVNULL,
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     deadline = None
@@ -81,7 +83,7 @@ def main() -> int:
             time.sleep(0.02)
             if time.monotonic() > deadline:
                 os.kill(child.pid, signal.SIGKILL)
-        elif signals or select.select([sys.stdin], [], [], 0.1)[0]:
+        elif signals or hang_up.poll(100):
             os.kill(child.pid, signal.SIGTERM)
             deadline = time.monotonic() + GRACE_SECONDS
     child.returncode = code

@@ -12,11 +12,13 @@ from urllib.parse import urlsplit
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
+from nstar_services.executors import machine
 from nstar_services.guards import guard_mlflow, guard_ray
 from nstar_services.supervisor.children import Announce, Child, module, stop
 from nstar_services.supervisor.claims import (
     claim,
     claimed_url,
+    live_service,
     local_url,
     require_disk,
     require_port,
@@ -24,11 +26,6 @@ from nstar_services.supervisor.claims import (
 from nstar_services.tracking.location import Location
 
 _LOOPBACK = "127.0.0.1"
-
-
-def live_service(settings: Settings) -> str | None:
-    """The URL of the API of the `nstar serve` that runs on this `NSTAR_HOME`, if one does."""
-    return claimed_url(settings, "serve")
 
 
 def serve(
@@ -119,17 +116,18 @@ def node(
     # Left to itself, Ray takes the address on the route to a public name server.
     ip = given.node_ip_address or _own_address(None if head else given.address)
     start = ["start", "--block", "--log-color=false", f"--node-ip-address={ip}"]
+    start += [f"--num-cpus={machine.workers()}"]  # one in `ray_args` comes later, and wins
     child = partial(Child, announce=announce)
     if head:
         require_port(ip, given.port, option="--port")
         settings = settings.model_copy(update={"ray_address": f"{ip}:{given.port}"})
-        start += ["--head", f"--port={given.port}"]
+        # Port 0 leaves out the server for `ray://`, which nstar cannot use. On a busy machine it
+        # gives up waiting for the node, and its exit takes the whole head down.
+        start += ["--head", f"--port={given.port}", "--ray-client-server-port=0"]
         announce(f"Other nodes join with: nstar node --address {settings.ray_address}")
     else:
         start += [f"--address={given.address}"]
-    children = [
-        child("ray", module("nstar_services.supervisor.ray_start", *start, *ray_args), settings)
-    ]
+    children = [child("ray", module("ray.scripts.scripts", *start, *ray_args), settings)]
     if head and dispatcher:
         children += [
             child("dispatcher", module("nstar_services.dispatcher"), settings),
@@ -152,7 +150,7 @@ def _catch_up(settings: Settings, announce: Announce) -> None:
                 exporter.ensure_running()
                 time.sleep(0.2)
         finally:
-            stop([exporter])
+            exporter.stop()
 
 
 def _require_ray_token() -> None:

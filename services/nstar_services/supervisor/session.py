@@ -1,98 +1,159 @@
-"""What `nstar run` needs around it to take one sweep to its end."""
+"""What a process keeps warm from one `nstar.run` to the next: the warm parent and the exporter.
 
-import signal
+This module is light, so that the exporter can start while its caller still imports the rest.
+"""
+
+import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING
 
-from nstar.errors import UnavailableError
+from nstar.errors import NotFoundError, NstarError, UnavailableError
 from nstar.settings import Settings
-from nstar_services.supervisor.children import Child, module, stop
+from nstar_services.executors.processes import WarmParent
+from nstar_services.supervisor.children import MOST_FAILURES, Child, module
 from nstar_services.supervisor.claims import require_disk, service_on_same_database
 
 if TYPE_CHECKING:
     from nstar_services.store import Store
 
-_MOST_FAILURES = 4
+_LOG_BYTES = 10 * 2**20
+_SILENT_SECONDS = 3
+"""A longer wait for MLflow is announced."""
+
+_LOCK = threading.Lock()
+_SESSIONS: "dict[tuple[object, ...], Session]" = {}
+os.register_at_fork(after_in_child=_SESSIONS.clear)
 
 
 class Session:
-    """A dispatcher and an exporter for one sweep, started only while no service does their work."""
+    """It closes after `NSTAR_IDLE_SECONDS` without a user, or as the process exits."""
 
-    def __init__(self, settings: Settings, store: "Store", sweep_id: str) -> None:
-        self.mlflow_problem: str | None = None
-        """Why the last `flush` fell short."""
-        self._settings, self._store, self._id = settings, store, sweep_id
-        self._dispatcher = Child(
-            "dispatcher", module("nstar_services.dispatcher", "--only", sweep_id), settings
-        )
-        self._exporter = Child(
-            "exporter", module("nstar_services.tracking", "--only", sweep_id), settings
-        )
+    def __init__(self, settings: Settings) -> None:
+        self.users = 0
+        self.flush_seconds = settings.flush_seconds
+        self._settings = settings
+        self._unflushed: list[str] = []
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        log = settings.home / "logs" / "workers.log"
+        try:
+            log.parent.mkdir(exist_ok=True)
+            self._log = log.open("ab")
+        except OSError as error:
+            raise UnavailableError(f"Cannot write to {log}: {error.strerror}.") from None
+        if self._log.tell() > _LOG_BYTES:
+            self._log.truncate(0)
+        self.parent = WarmParent(self._log)
+        self._exporter = Child("exporter", module("nstar_services.tracking", "--named"), settings)
+        # Unlike `atexit`, this also runs at the end of a process of multiprocessing's.
+        self._at_exit = Finalize(None, self.close, exitpriority=-1)
 
     @property
-    def service(self) -> str | None:
-        """The URL of the service that runs the sweep at present, if one does."""
-        return service_on_same_database(self._settings)
+    def open(self) -> bool:
+        """False too once its files have been deleted, with the home that its exporter reads."""
+        return not self._log.closed and os.fstat(self._log.fileno()).st_nlink > 0
 
-    def check(self) -> None:
-        """Restart what has died. Call it a few times a second; it raises if waiting is futile."""
-        require_disk(self._settings)
-        if self.service is not None:
-            self.close()
-            return
-        if not self._store.status(self._id).ended:
-            self._dispatcher.ensure_running()
-        self._exporter.ensure_running()
-        if self._dispatcher.failures >= _MOST_FAILURES:
-            raise UnavailableError(
-                f"The dispatcher keeps stopping: {self._dispatcher.last_output()}\n"
-                f"Its log is {self._dispatcher.log_path}."
-            )
+    def export(self, sweep_id: str) -> None:
+        with self._lock:
+            self._unflushed.append(sweep_id)
+            self._exporter.tell(sweep_id)
 
-    def flush(self, *, seconds: float | None = None) -> bool:
-        """Wait until MLflow shows the sweep as it stands, for `NSTAR_FLUSH_SECONDS` by default."""
-        seconds = self._settings.flush_seconds if seconds is None else seconds
-        deadline = time.monotonic() + seconds
-        self._dispatcher.ask_to_stop()  # its workers wind down meanwhile
-        while self._store.status(self._id).mlflow_backlog:
-            if time.monotonic() > deadline or self._exporter.failures >= _MOST_FAILURES:
-                self.mlflow_problem = self._why_behind(seconds)
-                return False
-            if self.service is None:
+    def ensure_exporting(self) -> None:
+        """Keep the exporter running, for as long as no service does its work."""
+        with self._lock:
+            if service_on_same_database(self._settings):
+                self._exporter.stop()
+            else:
                 self._exporter.ensure_running()
-            time.sleep(0.1)
+
+    def flush(self) -> bool:
+        """Wait, within the time limit, until MLflow shows this session's sweeps as they stand."""
+        from nstar_services.store import Store
+
+        waited, self._unflushed = self._unflushed, []
+        started, announced = time.monotonic(), False
+        with Store.open(self._settings) as store:
+            while waited := [sweep_id for sweep_id in waited if _behind(store, sweep_id)]:
+                seconds = time.monotonic() - started
+                if seconds > self.flush_seconds or self._exporter.failures >= MOST_FAILURES:
+                    slow = f"It took longer than {self.flush_seconds:g} s (NSTAR_FLUSH_SECONDS)."
+                    why = self._trouble(store) or slow
+                    _say(f"MLflow is behind, and `nstar ui` will catch it up. {why}")
+                    return False
+                if seconds > _SILENT_SECONDS and not announced:
+                    announced = True
+                    why = self._trouble(store) or ""
+                    _say(f"Waiting up to {self.flush_seconds:g} s for MLflow. {why}".strip())
+                self.ensure_exporting()
+                time.sleep(0.02)
         return True
 
-    def close(self) -> None:
-        stop([self._dispatcher, self._exporter])
-
-    def _why_behind(self, seconds: float) -> str:
+    def _trouble(self, store: "Store") -> str | None:
         if self._exporter.failures:
             return f"The exporter keeps stopping: {self._exporter.last_output()}"
-        mlflow = self._store.health().get("mlflow")
-        if mlflow is not None and not mlflow.up and mlflow.detail:
-            return mlflow.detail
-        return f"The export took longer than {seconds:g} s (NSTAR_FLUSH_SECONDS)."
+        mlflow = store.health()["mlflow"]
+        return None if mlflow.up else mlflow.detail
+
+    def close_after(self, seconds: float) -> None:
+        """Unless it is in use by then."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = threading.Timer(seconds, self._expire)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _expire(self) -> None:
+        with _LOCK:
+            if self.users:
+                return
+            for key in [key for key, session in _SESSIONS.items() if session is self]:
+                del _SESSIONS[key]
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self.parent.close()
+            if self._unflushed and self.open:
+                with suppress(KeyboardInterrupt, NstarError):
+                    self.flush()
+            self._exporter.stop()
+            self._log.close()
+            self._at_exit.cancel()
 
 
 @contextmanager
-def running(settings: Settings, sweep_id: str) -> Iterator[Session]:
-    """Keep a submitted sweep going. Inside, SIGTERM raises `KeyboardInterrupt` as Ctrl-C does."""
-    from nstar_services.store import Store
-
-    store = Store.open(settings)
-    session = Session(settings, store, sweep_id)
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+def session_for(settings: Settings) -> Iterator[Session]:
+    """This process's session on that home, database and MLflow. Any other that is idle closes."""
+    require_disk(settings)
+    mlflow = settings.mlflow_tracking_uri, settings.mlflow_public_url
+    key = settings.home, settings.database_url, *mlflow
+    with _LOCK:
+        for other, session in _SESSIONS.items():
+            if other != key or not session.open:
+                session.close_after(0)
+        if key not in _SESSIONS or not _SESSIONS[key].open:
+            _SESSIONS[key] = Session(settings)
+        session = _SESSIONS[key]
+        session.users += 1
+        session.flush_seconds = settings.flush_seconds
     try:
-        session.check()
         yield session
     finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut this short
-        session.close()
-        store.close()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        with _LOCK:
+            session.users -= 1
+            session.close_after(settings.idle_seconds)
+
+
+def _behind(store: "Store", sweep_id: str) -> bool:
+    with suppress(NotFoundError):
+        return store.status(sweep_id).mlflow_backlog > 0
+    return False
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

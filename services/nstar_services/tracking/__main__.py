@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+import threading
 from contextlib import closing
 
 from nstar.errors import NstarError
@@ -12,9 +13,17 @@ from nstar_services.tracking.location import Location
 from nstar_services.tracking.process import BackendProcess
 
 
+def _named() -> set[str]:
+    """The lines of the standard input, to which each further one is added as it comes."""
+    lines: set[str] = set()
+    stdin = os.fdopen(0, closefd=False)  # the exit would wait for the lock of `sys.stdin`
+    threading.Thread(target=lines.update, args=[map(str.strip, stdin)], daemon=True).start()
+    return lines
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", metavar="SWEEP_ID", help="export this sweep alone")
+    parser.add_argument("--named", action="store_true", help="only sweeps whose id comes on stdin")
     parser.add_argument("--server", metavar="URL", help="where nstar serves the UI; it is watched")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -32,10 +41,8 @@ def main() -> int:
 
             with Store.open(settings, durable=False) as store:
                 ui_url = options.server or claimed_url(settings, "ui")
-                watch = bool(options.server)
-                Exporter(
-                    settings, store, backend, only=options.only, ui_url=ui_url, watch_ui=watch
-                ).run()
+                watch, only = bool(options.server), _named() if options.named else None
+                Exporter(settings, store, backend, only=only, ui_url=ui_url, watch_ui=watch).run()
     except NstarError as error:
         print(error, file=sys.stderr)
         return error.exit_code

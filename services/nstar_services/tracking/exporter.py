@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -45,7 +45,7 @@ class _Progress:
 
 
 class Exporter:
-    """``only`` limits it to one sweep. ``ui_url`` is where nstar serves the UI, if it does.
+    """``only`` limits it to those sweeps. ``ui_url`` is where nstar serves the UI, if it does.
 
     With ``watch_ui``, MLflow counts as up only while that UI answers.
     """
@@ -56,7 +56,7 @@ class Exporter:
         store: Store,
         backend: BackendProcess,
         *,
-        only: str | None = None,
+        only: Container[str] | None = None,
         ui_url: str | None = None,
         watch_ui: bool = False,
     ) -> None:
@@ -146,7 +146,9 @@ class Exporter:
 
     def _most_due(self) -> str | None:
         now = time.monotonic()
-        unexported = {i: r for i, r in self._store.unexported() if self._only in (None, i)}
+        unexported = {
+            i: r for i, r in self._store.unexported() if self._only is None or i in self._only
+        }
         for sweep_id, progress in list(self._behind.items()):
             if sweep_id not in unexported and now > progress.not_before + _LONGEST_PAUSE:
                 del self._behind[sweep_id]

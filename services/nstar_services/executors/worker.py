@@ -1,4 +1,4 @@
-"""What a worker's process does with a request. Both cross the cluster as pickled bytes."""
+"""What a worker's process does with a request. Both it and the reply travel as pickled bytes."""
 
 import math
 import pickle
@@ -7,35 +7,33 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from importlib import metadata
 
 from nstar.errors import NstarError
-from nstar.trials import Job, Recipe, TrialRecord
-from nstar_workers.jobs import prepare, run_job
+from nstar.plugins.importing import receive
+from nstar.trials import Job, Recipe
+from nstar_services.executors.messages import WorkerReply
+from nstar_workers import jobs
+from nstar_workers.datasets import Dataset
 
 _LIBRARIES = ("nstar", "numpy", "scipy", "numba", "llvmlite", "torch", "triton", "sklearn")
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 6000
 
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerReply:
-    """With ``error`` set, the request failed."""
-
-    recipe: Recipe | None = None
-    """As prepared; None where it asks for a GPU that torch cannot use."""
-    records: list[TrialRecord] = field(default_factory=list)
-    seconds: float = 0.0
-    versions: dict[str, str] = field(default_factory=dict)
-    error: str | None = None
-    traceback: str | None = None
-
-
-def answer(request: bytes) -> bytes:
-    """Prepare a recipe or run a job. Whatever a model raises is a reply, not the worker's end."""
+def answer(call: bytes) -> bytes:
+    """Whatever a model raises is a reply, not the worker's end."""
     try:
-        work, code = pickle.loads(request)
-        return pickle.dumps(_run(work, code) if isinstance(work, Job) else _prepare(work, code))
+        action, recipe, trials, code = pickle.loads(call)
+        match action:
+            case "prepare":
+                reply = _prepare(recipe, code)
+            case "run":
+                reply = _run(Job(recipe=recipe, trials=trials), code)
+            case "fit":
+                reply = WorkerReply(pickled=jobs.fit(recipe, *trials[0], code))
+            case "data":
+                reply = _data(recipe, *trials[0], code)
+        return pickle.dumps(reply)
     except BaseException as error:
         named = isinstance(error, NstarError)
         message = str(error) if named else f"{type(error).__name__}: {error}"
@@ -61,7 +59,7 @@ def _has_cuda() -> bool:
 
 def _prepare(recipe: Recipe, code: Sequence[str]) -> WorkerReply:
     if recipe.device == "cpu" or _has_cuda():
-        return WorkerReply(recipe=prepare(recipe, code))
+        return WorkerReply(recipe=jobs.prepare(recipe, code))
     if "cpu" not in recipe.model.devices(recipe.training):
         raise NstarError("This engine needs a GPU, and torch cannot use the worker's.")
     return WorkerReply()
@@ -69,7 +67,7 @@ def _prepare(recipe: Recipe, code: Sequence[str]) -> WorkerReply:
 
 def _run(job: Job, code: Sequence[str]) -> WorkerReply:
     start = time.perf_counter()
-    records = run_job(job, code)
+    records = jobs.run_job(job, code)
     seconds = time.perf_counter() - start
     # The database would refuse these, and that must cost the job, not the dispatcher.
     if tuple((record.n, record.seed) for record in records) != job.trials:
@@ -80,3 +78,9 @@ def _run(job: Job, code: Sequence[str]) -> WorkerReply:
     versions = {name: str(sys.modules[name].__version__) for name in loaded}
     versions["python"] = platform.python_version()
     return WorkerReply(records=records, seconds=seconds, versions=versions)
+
+
+def _data(recipe: Recipe, n: int, seed: int, code: Sequence[str]) -> WorkerReply:
+    receive(code)
+    data = Dataset(recipe, seed)
+    return WorkerReply(pickled=pickle.dumps([a.copy() for a in (*data.train(n), *data.test())]))

@@ -1,30 +1,29 @@
-"""The one module that talks to Ray. Ray is imported when it is first needed, after the guards."""
+"""Workers as Ray actors. This is the one module that imports Ray, late and after the guards."""
 
 import logging
 import os
 import shutil
+import signal
 import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import psutil
 
-from nstar.errors import InputError, NstarError, UnavailableError
+from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
-from nstar_services.dispatcher.actor import ONE_THREAD, actor_class
+from nstar_services.executors import machine
+from nstar_services.executors.base import Executor, Greeting, Node
+from nstar_services.executors.messages import NETWORK_MODULES, WorkerRequest
+from nstar_services.executors.processes import WORKER_VARIABLES
 from nstar_services.guards import guard_ray
-
-Actor = Any
-Ticket = Any
-"""Stands for a reply that is on its way."""
 
 _SURVEY_SECONDS = 1.0
 _LEAN = {
@@ -35,30 +34,70 @@ _LEAN = {
     "RAY_event_log_reporter_enabled": "0",
     "RAY_worker_niceness": "5",  # below the API; at Ray's 15, any other program starves them
 }
-# An embedded Ray has no use for these, and `ray.init` has no option to leave them out: the
-# dashboard's head, the autoscaler's monitor, the relay of workers' logs, and the modules of the
-# node's agent. A Ray that names them otherwise starts them, and is only heavier.
-_UNUSED = (
-    "ray._private.node.Node.start_api_server",
-    "ray._private.node.Node.start_monitor",
-    "ray._private.node.Node.start_log_monitor",
-    "ray._private.utils.get_dashboard_dependency_error",
-)
 
 
-class WorkerLostError(NstarError):
-    """A worker's process, or its node, is gone."""
+def _actor_class() -> type:
+    """Defined in a function so that it travels by value, and can greet from a node whose nstar
+    is another version or missing. It only relays: a process with Ray's threads cannot fork."""
+
+    class NstarWorker:
+        def __init__(self, gpus: float, folders: dict[str, str]) -> None:
+            for variable, folder in folders.items():
+                if Path(folder).is_dir():  # a node's own setting comes first
+                    os.environ.setdefault(variable, folder)
+            threading.Thread(target=self._exit_when_orphaned, daemon=True).start()
+            self._version = self._problem = None
+            try:
+                import nstar
+
+                self._version = nstar.__version__
+                from nstar_services.executors.processes import SlotProcesses, WarmParent
+
+                # Ray would leave every GPU in sight of a worker that reserves none.
+                devices = os.environ["CUDA_VISIBLE_DEVICES"] if gpus else ""
+                self._processes = SlotProcesses(WarmParent(), os.environ, gpus=devices)
+                self._processes.warm_up(NETWORK_MODULES)
+            except Exception as error:
+                self._problem = f"{type(error).__name__}: {error}"
+
+        def _exit_when_orphaned(self) -> None:
+            parent = os.getppid()
+            while os.getppid() == parent:
+                time.sleep(1)
+            os._exit(1)
+
+        def greet(self) -> "Greeting":
+            import ray
+
+            return {
+                "host": socket.gethostname(),
+                "pid": os.getpid(),
+                "node": ray.get_runtime_context().get_node_id(),
+                "version": self._version,
+                "problem": self._problem,
+            }
+
+        def answer(self, request: "WorkerRequest") -> bytes:
+            return self._processes.answer(request)
+
+    return NstarWorker
 
 
-@dataclass(frozen=True)
-class Node:
-    id: str
-    cpus: float
-    gpus: float
-    memory: float
+class RayWorker:
+    def __init__(self, actor: Any, kill: Callable[[Any], None]) -> None:
+        self._actor, self._kill = actor, kill
+
+    def greet(self) -> Future[Greeting]:
+        return self._actor.greet.remote().future()
+
+    def send(self, request: WorkerRequest) -> Future[bytes]:
+        return self._actor.answer.remote(request).future()
+
+    def stop(self) -> None:
+        self._kill(self._actor)
 
 
-class Cluster:
+class RayExecutor(Executor):
     """``on_lost`` is called from another thread if Ray dies, and must end the process.
 
     A driver cannot join Ray a second time, and calls into a dead Ray block for a minute.
@@ -71,24 +110,21 @@ class Cluster:
                 f"RAY_ADDRESS is {self.address}, but must be the head's host:port, with nstar "
                 "running on one of the cluster's nodes."
             )
-        self.nodes: tuple[Node, ...] = ()
-        self.connected = False
+        self.can_grow = self.address is not None
         self.outage = "Ray is starting"
-        """Why it is not connected."""
         self._settings, self._on_lost = settings, on_lost
         self._closing = threading.Event()
         self._folder: Path | None = None
         self._vital: list[psutil.Process] = []
 
     def gpus(self) -> float | None:
-        """How many there are, or None if only a running Ray can say."""
         if self.connected:
             return sum(node.gpus for node in self.nodes)
         has_driver = any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))
         return None if self.address or has_driver else 0.0
 
     def connect(self) -> None:
-        """Start Ray or join it, on the main thread. Ray replaces the handler of SIGTERM."""
+        """Start Ray or join it, on the main thread."""
         if self.address and not self._answers():
             raise UnavailableError(f"Ray at {self.address} does not answer")
         # Given a loopback address, Ray would look for its own by a route to a public server.
@@ -97,38 +133,41 @@ class Cluster:
         import ray
 
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        if self.address:
-            try:
-                ray.init(self.address, **quiet)
-            except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
-                ray.shutdown()
-                reason = str(error).strip().partition("\n")[0]
-                raise UnavailableError(f"cannot join Ray at {self.address}: {reason}") from error
-        else:
-            self._start(quiet)
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            (self._join if self.address else self._start)(quiet)
+        finally:
+            signal.signal(signal.SIGTERM, handler)  # Ray puts its own in
         self._ray = ray
-        self._actor: Any = ray.remote(actor_class(lambda: ray.get_runtime_context().get_node_id()))
+        self._actor: Any = ray.remote(_actor_class())
         self._survey()
         self.connected = True
         threading.Thread(target=self._watch, name="survey", daemon=True).start()
 
+    def _join(self, options: dict[str, Any]) -> None:
+        import ray
+
+        try:
+            ray.init(self.address, **options)
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            ray.shutdown()
+            reason = str(error).strip().partition("\n")[0]
+            raise UnavailableError(f"cannot join Ray at {self.address}: {reason}") from error
+
     def _start(self, options: dict[str, Any]) -> None:
         import ray
 
-        os.environ.update(_LEAN | ONE_THREAD)
+        os.environ.update(_LEAN | WORKER_VARIABLES)
         self._folder = _session_folder(self._settings.home / "ray")
-        with ExitStack() as stack:
-            for name in _UNUSED:
-                with suppress(AttributeError, ImportError):
-                    stack.enter_context(patch(name))
-            ray.init(
-                "local",
-                num_cpus=self._settings.workers,
-                include_dashboard=False,
-                object_store_memory=80 * 2**20,
-                _temp_dir=str(self._folder),
-                **options,
-            )
+        ray.init(
+            "local",
+            num_cpus=self._settings.workers or machine.workers(),
+            include_dashboard=False,
+            object_store_memory=80 * 2**20,
+            _memory=machine.memory(),
+            _temp_dir=str(self._folder),
+            **options,
+        )
         children = psutil.Process().children()
         self._vital = [child for child in children if child.name() in ("gcs_server", "raylet")]
 
@@ -168,8 +207,7 @@ class Cluster:
         if not self._closing.is_set():
             self._on_lost(reason)
 
-    def start_worker(self, gpus: float, avoid: Collection[str]) -> tuple[Actor, Ticket]:
-        """A worker on any node but those to avoid, and the ticket for its greeting."""
+    def start_worker(self, gpus: float, avoid: Collection[str]) -> RayWorker:
         options: dict[str, Any] = {"num_cpus": 0 if gpus else 1, "num_gpus": gpus}
         if avoid:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(avoid))})"}
@@ -178,33 +216,7 @@ class Cluster:
             "NSTAR_CACHE_DIR": str(self._settings.cache_folder),
         }
         actor = self._actor.options(max_restarts=0, **options).remote(gpus, folders)
-        return actor, self.greet(actor)
-
-    def greet(self, actor: Actor) -> Ticket:
-        return actor.greet.remote()
-
-    def send(self, actor: Actor, request: bytes) -> Ticket:
-        return actor.answer.remote(request)
-
-    def ready(self, tickets: Sequence[Ticket], seconds: float) -> list[Ticket]:
-        """The tickets that have their replies, as soon as there is one."""
-        if not tickets:
-            time.sleep(seconds)
-            return []
-        ready, waiting = self._ray.wait(list(tickets), timeout=seconds)
-        if ready and waiting:
-            ready += self._ray.wait(waiting, num_returns=len(waiting), timeout=0)[0]
-        return ready
-
-    def fetch(self, ticket: Ticket) -> Any:
-        try:
-            return self._ray.get(ticket)
-        except self._ray.exceptions.RayError as error:
-            short = isinstance(error, self._ray.exceptions.OutOfMemoryError)
-            raise WorkerLostError("its node ran out of memory" if short else str(error)) from error
-
-    def stop_worker(self, actor: Actor) -> None:
-        self._ray.kill(actor)
+        return RayWorker(actor, self._ray.kill)
 
     def close(self) -> None:
         """Leave no process behind. Ray itself ends the workers of a driver that has gone."""

@@ -1,0 +1,65 @@
+"""What the dispatcher needs of an executor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol, TypedDict
+
+from nstar_services.executors.messages import WorkerRequest
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    cpus: float
+    gpus: float
+    memory: float
+
+
+class Greeting(TypedDict):
+    """A plain mapping, since it may come from a node that has another nstar, or none."""
+
+    host: str
+    pid: int
+    node: str
+    version: str | None
+    problem: str | None
+    """Why it cannot run jobs."""
+
+
+class WorkerHandle(Protocol):
+    """One CPU or share of a GPU. It answers in order, and a future that raises means it is lost."""
+
+    def greet(self) -> Future[Greeting]: ...
+
+    def send(self, request: WorkerRequest) -> Future[bytes]:
+        """The result is a pickled `WorkerReply`."""
+
+    def stop(self) -> None:
+        """End its processes now, with all that they started."""
+
+
+class Executor(ABC):
+    nodes: tuple[Node, ...] = ()
+    connected = False
+    outage = "the workers are starting"
+    """Why it is not connected."""
+    can_grow = False
+    """Whether nodes may join, so that work which fits none is worth keeping."""
+
+    @abstractmethod
+    def gpus(self) -> float | None:
+        """How many there are, or None if that is unknown until it connects."""
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Called once there is work. After ``UnavailableError``, it is called again."""
+
+    @abstractmethod
+    def start_worker(self, gpus: float, avoid: Collection[str]) -> WorkerHandle | None:
+        """A worker on any node but those to avoid. None if there is no room for it yet."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End every worker."""

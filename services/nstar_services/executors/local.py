@@ -1,0 +1,88 @@
+"""Workers as processes on this machine. Nothing here imports Ray, or changes this process."""
+
+import socket
+import time
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from functools import cached_property
+
+from nstar import __version__
+from nstar.settings import Settings
+from nstar_services.executors import machine
+from nstar_services.executors.base import Executor, Greeting, Node
+from nstar_services.executors.messages import WorkerRequest
+from nstar_services.executors.processes import SlotProcesses, WarmParent
+from nstar_services.threads import SerialThread
+
+
+class LocalWorker:
+    def __init__(
+        self, parent: WarmParent, environment: Mapping[str, str], device: str, share: float
+    ) -> None:
+        self.device, self.share = device, share
+        self._parent = parent
+        self._processes = SlotProcesses(parent, environment, gpus=device)
+        self._serial = SerialThread("nstar worker")
+        self.thread = self._serial.thread
+        """It lives for as long as any of the worker's processes."""
+
+    def greet(self) -> Future[Greeting]:
+        return self._serial.submit(
+            lambda: Greeting(
+                host=socket.gethostname(),
+                pid=self._parent.pid,
+                node="local",
+                version=__version__,
+                problem=None,
+            )
+        )
+
+    def send(self, request: WorkerRequest) -> Future[bytes]:
+        return self._serial.submit(lambda: self._processes.answer(request))
+
+    def stop(self) -> None:
+        self._processes.kill()
+        self._serial.submit(self._processes.close)
+        self._serial.shutdown()
+
+
+class LocalExecutor(Executor):
+    """The warm parent is the caller's, so that it can serve one executor after another."""
+
+    def __init__(self, settings: Settings, parent: WarmParent) -> None:
+        self._settings, self._parent = settings, parent
+        self._environment = settings.environment()
+        self._workers: list[LocalWorker] = []
+
+    @cached_property
+    def _devices(self) -> list[str]:
+        return machine.gpus()
+
+    def gpus(self) -> float:
+        return len(self._devices)
+
+    def connect(self) -> None:
+        cpus = self._settings.workers or machine.workers()
+        self.nodes = (Node("local", cpus, self.gpus(), machine.memory()),)
+        self.connected = True
+
+    def start_worker(self, gpus: float, avoid: Collection[str]) -> LocalWorker | None:
+        self._workers = [worker for worker in self._workers if worker.thread.is_alive()]
+        device = self._fullest_with_room(gpus) if gpus else ""
+        if device is None:
+            return None
+        self._workers.append(LocalWorker(self._parent, self._environment, device, gpus))
+        return self._workers[-1]
+
+    def _fullest_with_room(self, share: float) -> str | None:
+        taken = {d: sum(w.share for w in self._workers if w.device == d) for d in self._devices}
+        with_room = (device for device in taken if taken[device] + share <= 1 + 1e-9)
+        return max(with_room, key=taken.__getitem__, default=None)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+        # One that the warm parent has yet to fork is ended as it starts, and not waited for.
+        deadline = time.monotonic() + 1
+        for worker in self._workers:
+            worker.thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,93 @@
+"""The warm parent: it imports what workers need once, and forks each of them in milliseconds.
+
+It never runs a user's code and never initialises CUDA, so every worker starts clean. It is not
+multiprocessing's fork server because that one runs the caller's script again in each child, and
+cannot import more once it has started.
+"""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+
+_FORK = multiprocessing.get_context("fork")
+
+
+def main(control: socket.socket) -> None:
+    """Fork a worker for each pair of sockets that arrives, until the sender has gone."""
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        requests, lifeline = map(Connection, descriptors)
+        with requests, lifeline, suppress(EOFError, ConnectionError):
+            if fault := _preload(lifeline.recv()):
+                lifeline.send(fault)
+            else:
+                _FORK.Process(target=_keep, args=(control, requests, lifeline)).start()
+
+
+def _preload(modules: tuple[str, ...]) -> str | None:
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    gc.freeze()  # or a worker's first collection copies every page
+    gc.enable()
+    return None
+
+
+def _keep(control: socket.socket, requests: Connection, lifeline: Connection) -> None:
+    """End the worker's process group when its lifeline is cut, as it is by its owner's death.
+
+    The worker cannot see to that itself: it may be stopped, or deep in compiled code.
+    """
+    control.close()
+    os.setsid()
+    worker = _FORK.Process(target=_work, args=(requests, lifeline))
+    worker.start()
+    group = worker.pid or 0
+    with suppress(OSError):
+        os.setpgid(group, group)  # as the worker does, in case it has yet to
+    requests.close()
+    lifeline.poll(None)
+    with suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+    worker.join()
+    code = worker.exitcode or 0
+    ending = f"exited with code {code}" if code >= 0 else f"got signal {-code}"
+    with suppress(OSError):
+        lifeline.send(f"process {group} {ending}")
+
+
+def _work(requests: Connection, lifeline: Connection) -> None:
+    os.setpgid(0, 0)
+    lifeline.close()
+    os.register_at_fork(after_in_child=requests.close)  # or a child would hide this one's death
+    faulthandler.enable()
+    from nstar_services.executors.worker import answer  # preloaded, where a failure is reported
+
+    with suppress(EOFError, ConnectionError):
+        environment, folder, paths = requests.recv()
+        os.environ.clear()
+        os.environ.update(environment)
+        with suppress(OSError):
+            os.chdir(folder)
+        sys.path += [path for path in paths if path not in sys.path]
+        reply = b""  # the first says that it is ready
+        while True:
+            requests.send_bytes(reply)
+            reply = answer(requests.recv_bytes())
+
+
+if __name__ == "__main__":
+    with suppress(ConnectionError):
+        main(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)  # without waiting for the workers, which their lifelines end

@@ -1,0 +1,177 @@
+"""Worker processes, from the side that starts them. Both executors run their jobs through these."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from nstar.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from nstar_services.executors.messages import WorkerRequest
+
+_THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMBA")
+WORKER_VARIABLES = {f"{pool}_NUM_THREADS": "1" for pool in _THREAD_POOLS} | {
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # to ask for a GPU must not initialise CUDA before a fork
+}
+
+WARM_PER_CPU, WARM_PER_GPU = 4, 2
+"""How many processes a slot keeps. Each holds its arm's data and code, and on a GPU a context."""
+
+
+class WorkerLostError(UnavailableError):
+    """A worker's process is gone."""
+
+
+class WarmParent:
+    """Starts on first use, and again if it has died. Its workers print to ``output``."""
+
+    def __init__(self, output: IO[bytes] | None = None) -> None:
+        self._output = output
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    @property
+    def pid(self) -> int:
+        with self._lock:
+            return self._ensure_running()[0].pid
+
+    def fork(self, descriptors: list[int]) -> None:
+        with self._lock:
+            socket.send_fds(self._ensure_running()[1], [b"."], descriptors)
+
+    def _ensure_running(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        if self._running is None or self._running[0].poll() is not None:
+            self.close()
+            control, theirs = socket.socketpair()
+            for end in (control, theirs):
+                end.setblocking(True)  # whatever `socket.setdefaulttimeout` was given
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-Pum", f"{__package__}.parent", str(theirs.fileno())],
+                    env=os.environ | WORKER_VARIABLES,
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._output,
+                    stderr=self._output,
+                    start_new_session=True,  # Ctrl-C is for the caller to act on
+                )
+            self._running = process, control
+        return self._running
+
+    def close(self) -> None:
+        if self._running:
+            (process, control), self._running = self._running, None
+            control.close()
+            process.kill()
+            process.wait()
+
+
+class WorkerProcess:
+    """It has the given environment, and this process's working directory and import path."""
+
+    def __init__(
+        self, parent: WarmParent, preload: tuple[str, ...], environment: Mapping[str, str]
+    ) -> None:
+        self._requests, requests = Pipe()
+        self._lifeline, lifeline = Pipe()
+        paths = [str(Path(path).absolute()) for path in sys.path]
+        self._context: object = (dict(environment), Path.cwd(), paths)
+        self._closing = threading.Lock()
+        self._lifeline.send(preload)
+        with requests, lifeline:
+            parent.fork([requests.fileno(), lifeline.fileno()])
+
+    def died_idle(self) -> bool:
+        return self._requests.poll()
+
+    def wait_until_ready(self) -> None:
+        """The warm parent may have modules to import first."""
+        if self._context:
+            with self._noticing_death():
+                self._requests.send(self._context)
+                self._requests.recv_bytes()
+            self._context = None
+
+    def answer(self, call: bytes) -> bytes:
+        self.wait_until_ready()
+        with self._noticing_death():
+            self._requests.send_bytes(call)
+            return self._requests.recv_bytes()
+
+    @contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            raise WorkerLostError(self._ending()) from None
+
+    def kill(self) -> None:
+        """End it and its children, from any thread and without waiting."""
+        with self._closing, suppress(OSError):
+            self._lifeline.send_bytes(b"")
+
+    def _ending(self) -> str:
+        self.kill()
+        with suppress(EOFError, OSError):
+            return self._lifeline.recv()
+        return "its process has gone"
+
+    def close(self) -> None:
+        """End it and its children, and wait for that."""
+        self._ending()
+        with self._closing:
+            self._requests.close()
+            self._lifeline.close()
+
+
+class SlotProcesses:
+    """The processes of one slot: one for each recent owner, of which one works at a time."""
+
+    def __init__(self, parent: WarmParent, environment: Mapping[str, str], *, gpus: str) -> None:
+        """``gpus`` are the devices that its processes may see."""
+        self._parent = parent
+        self._environment = {**environment, **WORKER_VARIABLES, "CUDA_VISIBLE_DEVICES": gpus}
+        self._most = WARM_PER_GPU if gpus else WARM_PER_CPU
+        self._warm: dict[object, WorkerProcess] = {}
+        """The least recently used first."""
+        self._lock = threading.Lock()
+        self._killed = False
+
+    def answer(self, request: "WorkerRequest") -> bytes:
+        with self._lock:
+            if self._killed:
+                raise WorkerLostError("The worker was stopped.")
+            key = request.owner, request.preload
+            if key in self._warm and self._warm[key].died_idle():
+                self._warm.pop(key).close()
+            process = self._warm.pop(key, None)
+            if len(self._warm) >= self._most:
+                self._warm.pop(next(iter(self._warm))).close()
+            process = process or WorkerProcess(self._parent, request.preload, self._environment)
+            self._warm[key] = process
+        return process.answer(request.call)
+
+    def warm_up(self, preload: tuple[str, ...]) -> None:
+        """Raises :class:`WorkerLostError` if no job could run here."""
+        with closing(WorkerProcess(self._parent, preload, self._environment)) as process:
+            process.wait_until_ready()
+
+    def kill(self) -> None:
+        """From any thread. `close` must follow."""
+        with self._lock:
+            self._killed = True
+            for process in self._warm.values():
+                process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        while self._warm:
+            self._warm.popitem()[1].close()

@@ -1,0 +1,99 @@
+"""`nstar.run`: one sweep to its end, from Python, with nothing to start first.
+
+The imports come late, so that the exporter's own can run beside them.
+"""
+
+from collections import deque
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from nstar.errors import NstarError
+from nstar.settings import Settings, load_settings
+from nstar_services.supervisor.claims import service_on_same_database
+from nstar_services.supervisor.session import Session, session_for
+from nstar_services.sweep import Sweep
+
+if TYPE_CHECKING:
+    from nstar.spec.sources import SpecLike
+
+__all__ = ["Sweep", "SweepFailedError", "SweepInterrupted", "run", "run_to_end"]
+
+FLUSH_SECONDS_WHEN_STOPPED = 5
+
+
+class SweepInterrupted(KeyboardInterrupt):
+    """Ctrl-C has cancelled the sweep. ``sweep`` holds the trials that had finished."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(f"nstar.Sweep({sweep.id!r}) holds the trials that finished")
+        self.sweep = sweep
+
+
+class SweepFailedError(NstarError):
+    """The sweep has no results. ``sweep.status.faults`` holds the tracebacks."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        faults = dict.fromkeys(fault.message for fault in sweep.status.faults)
+        super().__init__("\n".join([f"Sweep {sweep.id} has failed.", *faults]))
+        self.sweep = sweep
+
+
+def run(spec: "SpecLike", *, progress: bool = True) -> Sweep:
+    """Run a sweep on this machine's cores, and return it. Trials that ran before are reused.
+
+    ``spec`` is a path, a mapping or a ``SweepSpec``. It may name the models, tasks and losses
+    that this script or notebook has registered. Progress and a summary go to stderr, unless
+    ``progress`` is false. MLflow gets the sweep in the background, by the time Python exits.
+
+    Raises ``SpecError`` for a bad spec, and ``SweepFailedError`` if every trial fails. Ctrl-C
+    keeps what has finished and raises ``SweepInterrupted``, a ``KeyboardInterrupt``.
+    """
+    settings = load_settings()
+    with session_for(settings) as session:
+        sweep, interrupted = run_to_end(spec, settings, session, progress=progress)
+    if progress and sweep.results.arms:
+        from nstar.progress import show
+        from nstar.report.text import results_view
+
+        show(results_view(sweep.results))
+    if interrupted:
+        raise SweepInterrupted(sweep)
+    if sweep.status.state == "failed":
+        raise SweepFailedError(sweep)
+    return sweep
+
+
+def run_to_end(
+    spec: "SpecLike", settings: Settings, session: Session, *, progress: bool = True
+) -> tuple[Sweep, bool]:
+    """The sweep, and whether Ctrl-C cut it short."""
+    session.ensure_exporting()
+    from nstar.progress import follow
+    from nstar.report.text import console
+    from nstar_services.intake import admit_here, attended
+    from nstar_services.store import Store
+    from nstar_services.supervisor.single import statuses
+
+    stderr = console(stderr=True)
+    stderr.quiet = not progress
+    with Store.open(settings) as store:
+        settings, admitted = admit_here(spec, store, settings)
+        with attended(admitted, store, settings) as sweep_id:
+            try:
+                session.export(sweep_id)
+                service = service_on_same_database(settings)
+                handed = f", handed to the service at {service}" if service else ""
+                stderr.print(f"Sweep {sweep_id}{handed}", soft_wrap=True)
+                with closing(statuses(settings, session, store, sweep_id)) as updates:
+                    if progress:
+                        follow(updates, lambda: store.results(sweep_id))
+                    deque(updates, maxlen=0)
+            except KeyboardInterrupt:
+                session.flush_seconds = min(session.flush_seconds, FLUSH_SECONDS_WHEN_STOPPED)
+                if not store.status(sweep_id).ended:
+                    store.cancel(sweep_id)
+                stderr.print(
+                    "Stopped. Finished trials are kept: the same spec carries on from them."
+                )
+                return Sweep(sweep_id, settings=settings), True
+    return Sweep(sweep_id, settings=settings), False

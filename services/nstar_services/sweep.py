@@ -1,0 +1,129 @@
+"""A stored sweep as a program sees it. Its imports come late, as those of `run` do."""
+
+import pickle
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from nstar.errors import NotFoundError, NstarError, UnavailableError
+from nstar.settings import Settings, load_settings
+from nstar_services.executors import machine
+from nstar_services.executors.processes import SlotProcesses
+from nstar_services.supervisor.session import session_for
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from rich.console import Group
+
+
+class TrialData(NamedTuple):
+    """A trial's samples, as its model got them. Only the training labels have noise."""
+
+    x_train: "NDArray[Any]"
+    y_train: "NDArray[Any]"
+    x_test: "NDArray[Any]"
+    y_test: "NDArray[Any]"
+
+
+class Sweep:
+    """What `nstar.run` returns. ``Sweep(id)`` opens any sweep in `NSTAR_HOME`, as it stands now."""
+
+    def __init__(self, id: str, *, settings: Settings | None = None) -> None:
+        from nstar_services.store import Store
+
+        self.id = id
+        self._settings = settings or load_settings()
+        with Store.open(self._settings) as store:
+            self.status = store.status(id)
+            self.spec, self.trials = store.spec_and_table(id)
+            self.results = store.results(id)
+
+    def model(
+        self,
+        *,
+        arm: str | None = None,
+        d: int | None = None,
+        x: float | None = None,
+        n: int | None = None,
+        seed: int = 0,
+        effort: int = 1,
+    ) -> Any:
+        """The trained module or estimator behind a row of ``trials``. A worker trains it again.
+
+        Name as many columns as it takes to single out the row.
+        """
+        return self._ask("fit", arm=arm, d=d, x=x, n=n, seed=seed, effort=effort)
+
+    def data(
+        self,
+        *,
+        arm: str | None = None,
+        d: int | None = None,
+        x: float | None = None,
+        n: int | None = None,
+        seed: int = 0,
+        effort: int = 1,
+    ) -> TrialData:
+        """The training and test samples of a row of ``trials``."""
+        return TrialData(*self._ask("data", arm=arm, d=d, x=x, n=n, seed=seed, effort=effort))
+
+    def _row(self, wanted: dict[str, Any]) -> Any:
+        rows = self.trials
+        for column, value in wanted.items():
+            if value is not None:
+                if (matching := rows[rows[column] == value]).empty:
+                    there = sorted(rows[column].unique().tolist())
+                    raise NotFoundError(f"No such trial has {column}={value!r}; there are {there}.")
+                rows = matching
+        for column in wanted:
+            if len(there := sorted(rows[column].unique().tolist())) > 1:
+                raise NotFoundError(f"Several trials match. Give {column}, one of {there}.")
+        if rows["state"].iloc[0] == "failed":
+            raise NotFoundError("That trial failed; the sweep's `status.faults` say why.")
+        return next(rows.itertuples())
+
+    def _ask(self, action: Literal["fit", "data"], **wanted: Any) -> Any:
+        from nstar.spec.fields import plain
+        from nstar_services.executors.messages import request
+        from nstar_services.intake import with_data_folder
+        from nstar_services.plugins import code_for
+        from nstar_services.store import Store
+
+        row = self._row(wanted)
+        recipe = self.spec.recipe(row.arm, plain(row.x), effort=row.effort, device=row.device)
+        recipe = replace(recipe, engine=row.engine)
+        gpu = next(iter(machine.gpus()), None) if (action, row.device) == ("fit", "cuda") else ""
+        if gpu is None:
+            raise UnavailableError("That trial was trained on a GPU, and this machine has none.")
+        with Store.open(self._settings) as store:
+            code = code_for(store, recipe)
+        environment = with_data_folder(self._settings, self.spec, Path.cwd()).environment()
+        with (
+            session_for(self._settings) as session,
+            closing(SlotProcesses(session.parent, environment, gpus=gpu)) as processes,
+        ):
+            asked = request(action, recipe, [(row.n, row.seed)], code=code, arm=row.arm)
+            reply = pickle.loads(processes.answer(asked))
+        if reply.error:
+            raise NstarError(f"{reply.error}\n{reply.traceback}")
+        return pickle.loads(reply.pickled)
+
+    def _view(self) -> "Group":
+        from rich.console import Group
+
+        from nstar.report import text
+
+        return Group(
+            text.status_view(self.status), "", *text.results_view(self.results).renderables
+        )
+
+    def __repr__(self) -> str:
+        from nstar.report.text import as_text
+
+        return as_text(self._view())
+
+    def _repr_html_(self) -> str:
+        from nstar.report.text import as_html
+
+        return as_html(self._view())

@@ -7,9 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from nstar.spec.sweep import SweepSpec
+import nstar
 from tests.support.crashes import MEASURED, Witness, outcome
-from tests.support.inline import run_inline
 from tests.support.service import Service, alive, until
 from tests.support.sweeps import tiny_spec
 from tests.support.tracking import Mlflow, Proxy, mlflow_server
@@ -43,8 +42,6 @@ def kill_everything(service):
 
 @pytest.mark.timeout(900)
 def test_a_sweep_survives_the_death_of_every_part(service, witness):
-    from nstar.statistics.analysis import analyse
-
     spec = tiny_spec(steps=STEPS, seeds=32, samples={"min": 8, "max": 2000}, root_seed=1)
     sweep_id = service.submit(spec)
     done = 0
@@ -64,10 +61,9 @@ def test_a_sweep_survives_the_death_of_every_part(service, witness):
     assert status["state"] == "succeeded"
     assert witness.repeated() == []
     results, table = outcome(service, sweep_id)
-    undisturbed = run_inline(SweepSpec.model_validate(spec))
-    assert table == undisturbed[list(MEASURED)].to_numpy().tolist()
-    expected = analyse(undisturbed, target_error=spec["target_error"], statistic="median")
-    assert results == expected.model_dump(mode="json")
+    undisturbed = nstar.run(spec)
+    assert table == undisturbed.trials[list(MEASURED)].to_numpy().tolist()
+    assert results == undisturbed.results.model_dump(mode="json")
     service.wait_ready()
     Mlflow(service.mlflow_url).assert_shows(sweep_id, results)
 

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
+import nstar
 from nstar import SweepSpec
-from tests.support.inline import results_inline
 
 pytestmark = [pytest.mark.study, pytest.mark.timeout(1800), pytest.mark.parametrize("root", [0, 1])]
 
 
 def study(name, root):
     spec = SweepSpec.load(Path(__file__).parents[2] / "examples" / f"{name}.yaml")
-    arms = results_inline(spec.model_copy(update={"root_seed": root})).arms
+    arms = nstar.run(spec.model_copy(update={"root_seed": root})).results.arms
     assert not any(point.censored for arm in arms.values() for point in arm.thresholds)
     return spec, arms
 

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
+import nstar
 from nstar.spec.sweep import SweepSpec
-from tests.support.inline import results_inline, run_inline
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = [pytest.mark.study, pytest.mark.timeout(1200)]
 
 
 def study(name):
-    return results_inline(SweepSpec.load(EXAMPLES / f"{name}.yaml"))
+    return nstar.run(SweepSpec.load(EXAMPLES / f"{name}.yaml")).results
 
 
 def test_the_nets_of_the_theorems_are_a_factor_of_d_apart():
@@ -38,7 +38,9 @@ def test_a_cnn_learns_a_far_pair_that_least_squares_cannot():
 def test_the_near_pair_of_figure_2_is_learned_from_400_samples():
     spec = SweepSpec.load(EXAMPLES / "figure-2.yaml")
     near = {label: arm for label, arm in spec.arms.items() if label.startswith("near")}
-    errors = run_inline(spec.model_copy(update={"arms": near})).groupby("arm").test_error.median()
+    errors = (
+        nstar.run(spec.model_copy(update={"arms": near})).trials.groupby("arm").test_error.median()
+    )
     assert errors["near-cnn"] < 0.05
     assert min(errors["near-fcn"], errors["near-least-squares"]) > 0.5
 

@@ -33,7 +33,9 @@ def unguarded(tmp_path):
 
 
 def assert_loopback_only(tmp_path):
-    """Nothing is contacted or listened on but loopback, and no name is looked up."""
+    """Nothing is contacted or listened on but loopback, and no name is looked up.
+
+    Returns how many addresses the trace holds."""
     found = 0
     for line in (tmp_path / "calls").read_text(errors="replace").splitlines():
         for port, text in ADDRESS.findall(line):
@@ -43,21 +45,23 @@ def assert_loopback_only(tmp_path):
             assert address.is_loopback or probes_a_port, line
             assert port != "53", line
             found += 1
-    assert found > 10  # Ray's own connections, which show that the trace was read
+    return found
 
 
-def test_a_whole_run_stays_on_loopback(tmp_path):
+@pytest.mark.parametrize("ray", [{}, {"RAY_ADDRESS": "local"}], ids=["local", "ray"])
+def test_a_whole_run_stays_on_loopback(tmp_path, ray):
     command = traced(tmp_path, NSTAR, "run", write_spec(tmp_path, tiny_spec()), "--json")
     with Machine() as machine:
         run = subprocess.run(
             machine.command(*command, folder=tmp_path),
-            env=unguarded(tmp_path),
+            env=unguarded(tmp_path) | ray,
             capture_output=True,
             text=True,
         )
     assert run.returncode == 0, run.stderr
     assert len(json.loads(run.stdout)["arms"]["cnn"]["thresholds"]) == 3
-    assert_loopback_only(tmp_path)
+    assert (assert_loopback_only(tmp_path) > 10) == bool(ray)  # Ray's own connections
+    assert "SCM_RIGHTS" in (tmp_path / "calls").read_text(errors="replace")  # a worker's fork
     assert not list((tmp_path / "user").glob(".ray*"))
 
 
@@ -73,4 +77,4 @@ def test_a_service_stays_on_loopback(tmp_path):
             finally:
                 service.family()[1].terminate()  # strace does not pass signals on
                 service.process.wait(60)
-    assert_loopback_only(tmp_path)
+    assert assert_loopback_only(tmp_path) > 10

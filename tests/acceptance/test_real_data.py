@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import nstar
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.spec.sweep import SweepSpec
-from tests.support.inline import results_inline
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -22,7 +22,7 @@ def data_files(tmp_path, monkeypatch):
 
 
 def results_of(name):
-    return results_inline(admit(SweepSpec.load(EXAMPLES / name), load_settings()).spec)
+    return nstar.run(admit(SweepSpec.load(EXAMPLES / name), load_settings()).spec).results
 
 
 @pytest.mark.slow

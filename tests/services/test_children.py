@@ -10,7 +10,7 @@ import pytest
 
 from nstar.errors import InputError
 from nstar.settings import Settings
-from nstar_services.supervisor.children import Child, environment, stop
+from nstar_services.supervisor.children import Child, stop
 from tests.support.service import Command, alive, until
 
 # It ignores SIGTERM if asked to, and leaves an orphan in another session, as Ray's jobs do.
@@ -114,6 +114,6 @@ def test_children_read_the_settings_of_their_supervisor(tmp_path, monkeypatch):
     settings = Settings(home=tmp_path, token="secret", max_table_bytes="3 MiB").model_copy(
         update={"plugins": "mine.py", "ray_address": "head:6379"}
     )
-    for name, value in environment(settings).items():
+    for name, value in settings.environment().items():
         monkeypatch.setenv(name, value)
     assert Settings().model_dump() == settings.model_dump()

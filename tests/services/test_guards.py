@@ -61,7 +61,7 @@ def assert_mlflow_is_guarded(seen):
 
 def test_run_guards_ray_and_mlflow(witness, tmp_path):
     spec = write_spec(tmp_path, tiny_spec())
-    ray, mlflow = witness([NSTAR, "run", spec], ["ray", "mlflow"])
+    ray, mlflow = witness([NSTAR, "run", spec], ["ray", "mlflow"], RAY_ADDRESS="local")
     assert_ray_is_guarded(ray, tmp_path, embedded=True)
     assert_mlflow_is_guarded(mlflow)
 

@@ -17,7 +17,6 @@ from tests.support.service import Command, alive, environment, free_port, until
 # `ray start` takes any loopback address to mean the machine's public one, so this goes under it.
 _NODE = """
 import json, signal, sys
-from unittest.mock import patch
 
 from nstar.settings import Settings
 from nstar_services.guards import guard_ray
@@ -31,9 +30,7 @@ parameters = RayParams(
     node_ip_address="127.0.0.1", object_store_memory=80 * 2**20, no_monitor=True,
     include_log_monitor=False, include_dashboard=False, **options,
 )
-with patch.object(Node, "start_api_server"):
-    with patch("ray._private.utils.get_dashboard_dependency_error"):
-        node = Node(parameters, head="gcs_address" not in options, spawn_reaper=False)
+node = Node(parameters, head="gcs_address" not in options, spawn_reaper=False)
 print("node is up", flush=True)
 signal.pause()
 """

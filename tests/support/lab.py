@@ -9,10 +9,19 @@ from pathlib import Path
 from nstar import SweepSpec
 from nstar.plugins.loading import load_apart, sources
 from nstar.settings import Settings
+from nstar_services.plugins import publish_here
 from nstar_services.store import Store
 from tests.support.service import Command, environment, until
 
 PROBE = str(Path(__file__).with_name("probe.py"))
+EXECUTORS = ("local", "ray")
+_LOCAL = """
+from nstar_services.dispatcher.__main__ import main
+from nstar_services.executors.local import LocalExecutor
+from nstar_services.executors.processes import WarmParent
+
+main(lambda settings, on_lost: LocalExecutor(settings, WarmParent()))
+"""
 
 
 @cache
@@ -23,8 +32,8 @@ def _probe():
 class Lab:
     """Keyword arguments are environment variables for its dispatchers."""
 
-    def __init__(self, folder, **variables):
-        self.folder = folder
+    def __init__(self, folder, executor="ray", **variables):
+        self.folder, self.executor = folder, executor
         self.env = environment(folder / "home", **variables)
         self.settings = Settings(
             home=folder / "home", database_url=variables.get("NSTAR_DATABASE_URL")
@@ -35,12 +44,23 @@ class Lab:
             self.store.publish(f"plugins/{bundle.sha256}", bundle.model_dump_json())
 
     def dispatcher(self, *arguments, **variables):
-        command = [sys.executable, "-m", "nstar_services.dispatcher", *arguments]
+        entry = {"local": ["-c", _LOCAL], "ray": ["-m", "nstar_services.dispatcher"]}
+        command = [sys.executable, *entry[self.executor], *arguments]
         started = Command(command, env=self.env | variables, folder=self.folder)
         return self._stack.enter_context(started)
 
-    def submit(self, spec):
-        return self.store.submit(SweepSpec.parse(json.dumps(spec), plugins=_probe().manifest)).id
+    def publish(self, plugin):
+        """The manifest of a plug-in's file, for `submit`."""
+        return publish_here(self.store, self.settings.model_copy(update={"plugins": str(plugin)}))
+
+    def submit(self, spec, manifest=None):
+        parsed = SweepSpec.parse(json.dumps(spec), plugins=manifest or _probe().manifest)
+        return self.store.submit(parsed).id
+
+    def forget(self, sweep_id):
+        """Delete a sweep, and its trials from the cache."""
+        self.store.delete(sweep_id)
+        self.store.prune()
 
     def until(self, sweep_id, condition):
         """The first status that meets the condition."""
@@ -105,9 +125,9 @@ class Probe:
         return self.spec(tag, task=task, arms=arms, resources={"gpus": gpus}, **sizes)
 
     def tell(self, order):
-        """``refuse`` to be built, or ``hang``, ``raise`` or ``die`` in a fit.
+        """``refuse`` to be built, or ``fork``, ``hang``, ``raise`` or ``die`` in a fit.
 
-        With ``-d16``, ``-n100`` or ``-TAG`` appended, the last three apply only there.
+        With ``-d16``, ``-n100`` or ``-TAG`` appended, the last four apply only there.
         """
         (self.folder / order).touch()
 

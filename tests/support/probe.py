@@ -51,6 +51,8 @@ class Probe:
             return any((self.folder / name).exists() for name in names)
 
         time.sleep(self.seconds)
+        if told("fork") and not os.fork():
+            signal.pause()
         while told("hang"):
             time.sleep(0.02)
         if told("raise"):

@@ -84,15 +84,18 @@ class Command:
             return []
 
     def find(self, name):
-        """The descendants that are the `api`, `dispatcher`, `exporter` or `mlflow`, a Ray
-        `worker`, or the program of that name, such as `gcs_server` or `raylet`."""
+        """The descendants that are the `api`, `dispatcher`, `exporter` or `mlflow`, a `worker`,
+        the Ray `actor` that it works for, or the program of that name, such as `gcs_server`."""
         found = []
         for process in alive(self.family()[1:]):
-            with suppress(psutil.Error, IndexError):
+            with suppress(psutil.Error, OSError, IndexError):
                 words = process.cmdline()
                 if name in _MODULES:
                     matches = _MODULES[name] in words
-                elif name == "worker":
+                elif name == "worker":  # of the forks, it alone leads a group and no session
+                    leads = os.getpgid(process.pid) == process.pid != os.getsid(process.pid)
+                    matches = leads and "nstar_services.executors.parent" in words
+                elif name == "actor":
                     matches = words[0].startswith("ray::") and "Worker" in words[0]
                 else:
                     matches = Path(words[0]).name == name

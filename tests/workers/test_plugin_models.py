@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import nstar
 from nstar.errors import SpecError
 from nstar.plugins.faults import PluginError
 from nstar.settings import Settings
@@ -16,7 +17,6 @@ from nstar_workers.jobs import prepare, run_job
 from nstar_workers.plugins import modules
 from tests.support import reference
 from tests.support.gpus import needs_gpu
-from tests.support.inline import results_inline
 from tests.support.plugins import LINEAR_TASK, TORCH, line_of, spec_with, write
 
 ZOO = """
@@ -250,7 +250,7 @@ def test_a_linear_module_needs_the_samples_that_least_squares_does(tmp_path):
         seeds=24,
         test_samples=1024,
     )
-    arm = results_inline(spec).arms["a"]
+    arm = nstar.run(spec).results.arms["a"]
     assert 0.85 <= arm.exponent.value <= 1.15
     exact = [t.d + 1 + t.d * 0.5**2 / 0.1 for t in arm.thresholds]
     assert [t.n for t in arm.thresholds] == pytest.approx(exact, rel=0.2)

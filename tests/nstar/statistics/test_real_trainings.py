@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import nstar
 from nstar import SweepSpec
-from tests.support.inline import results_inline
 
 SEPARATION = Path(__file__).parents[3] / "examples" / "separation.yaml"
 THEOREM = {
@@ -21,7 +21,7 @@ def run_arm(label, dims, *, model=None, training=None, **fields):
     arm["model"] |= model or {}
     arm["training"] |= training or {}
     spec = SweepSpec.model_validate(spec | fields | {"arms": {label: arm}})
-    results = results_inline(spec).arms[label]
+    results = nstar.run(spec).results.arms[label]
     return results, {warning.code for warning in results.warnings}
 
 

@@ -1,12 +1,19 @@
 import pytest
 
-from tests.support.lab import Lab, Probe
+from tests.support.lab import EXECUTORS, Lab, Probe
+
+
+@pytest.fixture(scope="package", params=EXECUTORS)
+def executor(request):
+    return request.param
 
 
 @pytest.fixture(scope="package")
-def service(tmp_path_factory):
+def service(tmp_path_factory, executor):
     """One dispatcher with one worker, for all the tests that leave it standing."""
-    with Lab(tmp_path_factory.mktemp("lab"), NSTAR_WORKERS="1", OMP_NUM_THREADS="64") as lab:
+    with Lab(
+        tmp_path_factory.mktemp("lab"), executor, NSTAR_WORKERS="1", OMP_NUM_THREADS="64"
+    ) as lab:
         lab.command = lab.dispatcher()
         yield lab
 

@@ -54,7 +54,7 @@ def test_nodes_join_mid_sweep_and_one_is_killed(cluster, lab, probe):
     status = lab.wait(sweep)
     assert (status.state, status.trials.done, status.faults) == ("succeeded", 40, ())
     assert len(probe.fits(node="spared")) == 40
-    until(lambda: not nodes["spared"].find("worker"), what="the idle worker to leave")
+    until(lambda: not nodes["spared"].find("actor"), what="the idle worker to leave")
 
 
 def test_whole_and_fractional_gpus_are_reserved_once_a_node_has_them(cluster, lab, probe):
@@ -73,7 +73,7 @@ def test_whole_and_fractional_gpus_are_reserved_once_a_node_has_them(cluster, la
     assert sorted(fit["gpus"] for fit in probe.fits(tag="half")) == ["0", "0", "1", "1"]
     probe.withdraw("hang")
     assert lab.wait(halves).state == "succeeded"
-    until(lambda: not node.find("worker"), what="idle workers to give their GPUs back")
+    until(lambda: not node.find("actor"), what="idle workers to give their GPUs back")
 
 
 def test_jobs_that_would_not_fit_in_memory_together_take_turns(cluster, lab, probe):

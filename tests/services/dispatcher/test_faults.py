@@ -108,8 +108,10 @@ def test_a_trial_that_kills_every_worker_ends_alone(lab, probe):
 
 
 @pytest.mark.slow
-def test_the_time_limit_ends_a_job_that_hangs_or_is_frozen(tmp_path, probe):
-    with Lab(tmp_path, NSTAR_WORKERS="2", NSTAR_JOB_SECONDS="8", NSTAR_MAX_ATTEMPTS="2") as lab:
+def test_the_time_limit_ends_a_job_that_hangs_or_is_frozen(tmp_path, executor, probe):
+    with Lab(
+        tmp_path, executor, NSTAR_WORKERS="2", NSTAR_JOB_SECONDS="8", NSTAR_MAX_ATTEMPTS="2"
+    ) as lab:
         probe.tell("hang-endless")
         probe.tell("hang-frozen")
         one = {"dims": [8], "samples": [100], "seeds": 1}

@@ -1,6 +1,7 @@
 """Dispatchers that start, stop, die and take over."""
 
 import os
+import re
 import signal
 from collections import Counter
 
@@ -15,8 +16,8 @@ from tests.support.sweeps import tiny_spec
 SEARCH = tiny_spec(samples={"min": 8, "max": 256}, root_seed=25)
 
 
-def test_one_worker_and_three_agree_and_a_repeat_needs_no_ray(lab, tmp_path):
-    with Lab(tmp_path, NSTAR_WORKERS="3") as three:
+def test_one_worker_and_three_agree_and_a_repeat_needs_no_worker(lab, executor, tmp_path):
+    with Lab(tmp_path, executor, NSTAR_WORKERS="3") as three:
         other, sweep = three.submit(tiny_spec()), three.submit(SEARCH)
         assert three.dispatcher("--only", sweep).process.wait(240) == 0
         alone = lab.run(SEARCH).id
@@ -32,23 +33,23 @@ def test_one_worker_and_three_agree_and_a_repeat_needs_no_ray(lab, tmp_path):
         assert repeat.process.wait(240) == 0
         status = three.store.status(again)
         assert (status.state, status.trials.cached) == ("succeeded", status.trials.done)
-        assert "| nstar_services.dispatcher.cluster" in repeat.log
-        assert " ray\n" not in repeat.log
+        assert " nstar_services.dispatcher.loop\n" in repeat.log
+        assert not re.search(r" (ray|torch)$", repeat.log, re.MULTILINE)
 
 
-def test_a_standby_takes_over_from_a_killed_leader_and_stops_cleanly(tmp_path, probe):
-    with Lab(tmp_path, NSTAR_WORKERS="1", NSTAR_LEASE_SECONDS="3600") as lab:
+def test_a_standby_takes_over_from_a_killed_leader_and_stops_cleanly(tmp_path, executor, probe):
+    with Lab(tmp_path, executor, NSTAR_WORKERS="1", NSTAR_LEASE_SECONDS="3600") as lab:
         probe.tell("hang-d8")
         sweep = lab.submit(probe.spec())
         leader = lab.dispatcher()
         probe.first_fit(d=8)
         standby = lab.dispatcher()
         until(lambda: "standing by" in standby.log)
-        assert not standby.find("raylet")
+        assert len(standby.family()) == 1
         committed = lab.store.status(sweep).trials.done
         orphans = leader.family()
         leader.stop(signal.SIGKILL)
-        until(lambda: not alive(orphans), what="Ray to follow its driver")
+        until(lambda: not alive(orphans), what="the workers to follow their dispatcher")
         probe.withdraw("hang-d8")
         status = lab.wait(sweep)
         assert committed
@@ -80,8 +81,8 @@ def test_bad_input_ends_it_with_a_sentence(tmp_path, arguments, variables, compl
 
 
 @pytest.mark.slow
-def test_a_lone_sweep_fails_where_no_gpu_can_ever_come(tmp_path, probe):
-    with Lab(tmp_path, NSTAR_WORKERS="1", CUDA_VISIBLE_DEVICES="") as lab:
+def test_a_lone_sweep_fails_where_no_gpu_can_ever_come(tmp_path, executor, probe):
+    with Lab(tmp_path, executor, NSTAR_WORKERS="1", CUDA_VISIBLE_DEVICES="") as lab:
         sweep = lab.submit(probe.gpu_spec("gpu", 1))
         assert lab.dispatcher("--only", sweep).process.wait(240) == 0
         status = lab.store.status(sweep)
@@ -90,8 +91,8 @@ def test_a_lone_sweep_fails_where_no_gpu_can_ever_come(tmp_path, probe):
 
 
 @pytest.mark.slow
-def test_idle_workers_that_died_cost_no_trial(tmp_path, probe):
-    with Lab(tmp_path, NSTAR_WORKERS="2", NSTAR_MAX_ATTEMPTS="1") as lab:
+def test_idle_workers_that_died_cost_no_trial(tmp_path, executor, probe):
+    with Lab(tmp_path, executor, NSTAR_WORKERS="2", NSTAR_MAX_ATTEMPTS="1") as lab:
         lab.dispatcher()
         until(lambda: len(lab.workers()) == 2)
         for worker in lab.workers():

@@ -2,15 +2,14 @@
 
 import pandas as pd
 
-from nstar import SweepSpec, fit
-from tests.support.inline import run_inline
+import nstar
 from tests.support.sweeps import tiny_spec
 
 
-def test_a_search_gives_the_trials_that_it_gives_with_no_queue(lab):
+def test_a_search_gives_the_trials_that_a_run_from_python_gives(lab):
     spec = tiny_spec(dims=[8, 16], samples={"min": 8, "max": 256}, effort_check=True)
     status = lab.run(spec)
-    expected = run_inline(SweepSpec.model_validate(spec)).drop(columns="seconds")
+    expected = nstar.run(spec).trials.drop(columns="seconds")
     pd.testing.assert_frame_equal(lab.measurements(status.id), expected, check_exact=True)
     assert (status.state, status.progress, status.waiting_for) == ("succeeded", 1, None)
     assert (status.trials.done, status.trials.pending) == (len(expected), 0)
@@ -28,7 +27,7 @@ def test_another_axis_reaches_the_same_trials_and_its_table_refits(lab):
     assert errors[0.005] != errors[0.02] == list(lab.store.table(along_d.id).test_error)
     assert [(at.x, at.d) for at in results.arms["cnn"].thresholds] == [(0.005, 8), (0.02, 8)]
     assert results.axis == "training.lr"
-    assert fit(table, target_error=0.5) == results
+    assert nstar.fit(table, target_error=0.5) == results
 
 
 def test_an_extended_sweep_runs_only_what_is_new(lab):

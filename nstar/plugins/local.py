@@ -15,7 +15,7 @@ from nstar.plugins.loading import Loaded, describe_apart, sources
 from nstar.plugins.manifest import PluginManifest, PluginRef
 from nstar.plugins.registry import Registration, Role, defined_here
 from nstar.plugins.signatures import describe, type_of
-from nstar.plugins.snapshots import Snapshot
+from nstar.plugins.snapshots import CodeSnapshot
 
 Publish = Callable[[Bundle | Pickled], None]
 
@@ -81,7 +81,9 @@ def _pickled(registration: Registration, ref: PluginRef) -> Pickled:
     # Annotations that are strings can be read only here, beside the names that they use.
     types = {name: type_of(registration, name) for name in json.loads(ref.parameters)}
     try:
-        snapshot = Snapshot((registration.role, registration.kind, registration.definition, types))
+        snapshot = CodeSnapshot(
+            (registration.role, registration.kind, registration.definition, types)
+        )
         sent = replace(registration, types=types), snapshot.imports
         data = snapshot.pickled(sent, for_worker=True)
     except Exception as error:

@@ -22,14 +22,12 @@ class PluginRef(BaseModel):
     """The JSON schema of each parameter, as JSON."""
 
 
-class PluginEntry(BaseModel, frozen=True):
+class PluginEntry(BaseModel, frozen=True, validate_by_name=True, serialize_by_alias=True):
     role: Role
     kind: str
     summary: str
     """The definition's docstring."""
     ref: PluginRef = Field(alias="stamp")
-
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
 
 class PluginManifest(BaseModel, frozen=True):

@@ -66,9 +66,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, BuiltinMethodType | MethodType):
             # `from random import gauss` must draw from the worker's generator, which is seeded.
+            name = getattr(obj, "__name__", "")
             for module in ("random", "numpy.random"):
-                if getattr(sys.modules.get(module), getattr(obj, "__name__", ""), None) is obj:
-                    return resolve_name, (f"{module}:{obj.__name__}",)
+                if getattr(sys.modules.get(module), name, None) is obj:
+                    return resolve_name, (f"{module}:{name}",)
         if not isinstance(obj, type | FunctionType):
             return NotImplemented
         reduced = self._by_value_if_users(obj)

@@ -9,7 +9,7 @@ from typing import Any
 
 from nstar.plugins.faults import PluginError
 from nstar.plugins.pickling import Call, Pickler
-from nstar.plugins.snapshots import Snapshot
+from nstar.plugins.snapshots import CodeSnapshot
 
 
 def dumps(obj: Any) -> bytes:
@@ -22,8 +22,8 @@ def dumps(obj: Any) -> bytes:
     pickler = _ClassesApart(body)
     pickler.dump(obj)
     classes = list(pickler.classes)
-    wanted = [(cls.__name__, Snapshot(cls).sha256) for cls in classes]
-    copies = Snapshot(classes).pickled(classes, for_worker=False)
+    wanted = [(cls.__name__, CodeSnapshot(cls).sha256) for cls in classes]
+    copies = CodeSnapshot(classes).pickled(classes, for_worker=False)
     return pickle.dumps(Call(_loaded, wanted, copies, body.getvalue()))
 
 
@@ -54,10 +54,11 @@ def _classes_like(name: str, sha256: str) -> Iterator[type]:
     """The one that its module now binds comes first, and then the newest."""
     classes: list[type] = [object]
     for cls in classes:
-        classes += (sub for sub in type.__subclasses__(cls) if sub.__base__ is cls)
+        children: list[type] = type.__subclasses__(cls)
+        classes += (child for child in children if child.__base__ is cls)
     named = [cls for cls in reversed(classes) if cls.__name__ == name]
     named.sort(key=lambda cls: getattr(sys.modules.get(cls.__module__), name, None) is not cls)
     for cls in named:
         with suppress(PluginError):
-            if Snapshot(cls).sha256 == sha256:
+            if CodeSnapshot(cls).sha256 == sha256:
                 yield cls

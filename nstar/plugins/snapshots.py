@@ -18,7 +18,7 @@ from importlib.util import find_spec, resolve_name
 from inspect import CO_NESTED
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from nstar.plugins.faults import PluginError
 from nstar.plugins.pickling import Pickler, instructions, is_users, is_users_module
@@ -34,7 +34,7 @@ _INCIDENTAL = {
 """Attributes of a class or module that say where it was written, or that fill in with use."""
 
 
-class Snapshot:
+class CodeSnapshot:
     """Raises :class:`PluginError`, naming the object, if something cannot be pickled."""
 
     def __init__(self, root: Any) -> None:
@@ -106,6 +106,8 @@ class Snapshot:
             return obj
         if type(obj) in (set, frozenset):
             return sorted(obj, key=lambda item: self._tried(item, way))
+        if isinstance(obj, TypeVar):  # cloudpickle gives it a random id
+            return (obj.__name__,)
         if type(obj) is CodeType:
             return _meaning(obj)
         if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):

@@ -85,14 +85,13 @@ class FromParameters(KindSection):
 @cache
 def _from_parameters(base: type[KindSection], kind: str) -> type[KindSection]:
     entry = describe(built_in(base.role)[kind], None)
-    section: Any = create_model(
+    return create_model(
         kind.title().replace("_", "") + base.role.title(),
         __base__=(FromParameters, base),
         __doc__=entry.summary,
+        made_from=(ClassVar[type], base),
         **parameter_fields(kind, entry.ref.parameters),
     )
-    section.made_from = base
-    return section
 
 
 def _unpickled(base: type[KindSection], kind: str, fields: dict[str, Any]) -> KindSection:
@@ -137,7 +136,8 @@ class Kinds:
 
     @cached_property
     def _built_in(self) -> TypeAdapter[Any]:
-        return TypeAdapter(Annotated[union(self.sections.values()), Field(discriminator="kind")])
+        tagged: Any = Annotated[union(self.sections.values()), Field(discriminator="kind")]
+        return TypeAdapter(tagged)
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
         return core_schema.with_info_plain_validator_function(

@@ -28,6 +28,6 @@ LOSSES = Kinds("loss", bases={"loss": Loss}, plugged={"loss": PluginLoss})
 AnyLoss = Annotated[
     Loss, LOSSES, _OrName(lambda value: {"kind": value} if isinstance(value, str) else value)
 ]
-DEFAULT_LOSS = Field(
+DEFAULT_LOSS: Any = Field(
     default_factory=lambda: LOSSES.sections["mse"](kind="mse"), json_schema_extra={"default": "mse"}
 )

@@ -23,7 +23,7 @@ from tests.support.plugins import LINEAR_TASK, line_of, spec_text, spec_with, wr
 
 IMPORTS = "import functools, threading, numpy as np, torch, nstar\nfrom torch import nn\n"
 EVERYTHING = """
-import dataclasses, enum
+import dataclasses, enum, typing
 from random import gauss
 
 SCALE = 2.0
@@ -38,7 +38,7 @@ class Act(enum.Enum):
     relu = "relu"
 
 @dataclasses.dataclass
-class Config:
+class Config(typing.Generic[typing.TypeVar("T")]):
     depth: int = 1
 
 @functools.cache

@@ -4,11 +4,6 @@ FROM python:3.11-slim
 # pip's own setting, to choose a CPU or CUDA build of torch.
 ARG PIP_EXTRA_INDEX_URL=""
 
-# Triton compiles its GPU launchers with a C compiler.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
-
 RUN --mount=type=bind,target=/src \
     pip install --no-cache-dir --constraint /src/constraints.txt /src
 

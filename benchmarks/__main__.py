@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 SPEED = ("engines", "sweep", "growth", "load", "commands", "tables", "kernels", "plugins")
-OTHERS = ("calibration", "soak", "gpu")
+OTHERS = ("calibration", "soak")
 
 
 def _processor() -> str:

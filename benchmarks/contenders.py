@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import ordinary, vmapped
 from benchmarks.shapes import KINDS, ROOT_SEED, Workload
 from nstar.spec.base import Device
-from nstar_workers.engines.interface import Engine
+from nstar_workers.engines.interface import Engine, ModelBatch
 from nstar_workers.engines.steps import checkpoints
 from nstar_workers.tasks.source import Floats
 
@@ -29,12 +29,12 @@ def one_at_a_time(device: Device, work: Workload) -> list[Predictor]:
     train = partial(ordinary.train, work.architecture, work.training, root_seed=ROOT_SEED)
     return [
         train(params, work.samples(net), lr=work.training.rates[0], device=device).predict
-        for net, params in enumerate(work.population.params[:ORDINARY_NETS])
+        for net, params in enumerate(work.batch.params[:ORDINARY_NETS])
     ]
 
 
 def through_vmap(device: Device, work: Workload) -> list[Predictor]:
-    params, lr = work.population.params, work.training.rates[0]
+    params, lr = work.batch.params, work.training.rates[0]
     data = [work.samples(net) for net in range(len(params))]
     nets = vmapped.train(
         work.architecture, work.training, params, data, lr=lr, root_seed=ROOT_SEED, device=device
@@ -42,21 +42,14 @@ def through_vmap(device: Device, work: Workload) -> list[Predictor]:
     return [net.predict for net in nets]
 
 
-def in_engine(engine: Engine, work: Workload) -> list[Predictor]:
-    progress = engine.train(
-        work.architecture,
-        work.training,
-        work.population,
-        work.data,
-        root_seed=ROOT_SEED,
-        start=0,
-        checkpoints=checkpoints(work.training.steps),
-    )
+def in_engine(start: Callable[[ModelBatch], Engine], work: Workload) -> list[Predictor]:
+    engine, nets = start(work.batch), np.arange(len(work.batch.n))
+    engine.advance(nets, 0, checkpoints(work.training.steps))
 
     def predict(params: Floats, x: Floats) -> Floats:
         return ordinary.Net(work.architecture, params).predict(x)
 
-    return [partial(predict, params) for params in progress.population.params]
+    return [partial(predict, params) for params in engine.parameters(nets)]
 
 
 def disagreement(found: Sequence[float], expected: Sequence[float]) -> float:

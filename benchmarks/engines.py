@@ -1,7 +1,7 @@
 """Time a training step in each engine and its peers, on one core: ``python -m benchmarks.engines``.
 
 All start from the same parameters, and take the same batches and steps in float32. Times are CPU
-time for a whole call, set-up included, after a first call that compiles.
+time for a whole call, set-up included, after a first call that compiles. On a GPU they are wall time.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -29,9 +29,9 @@ from benchmarks.contenders import (
     through_vmap,
 )
 from benchmarks.shapes import Workload, workload
-from nstar_workers.engines import choice
-from nstar_workers.engines.fused import FusedEngine
 from nstar_workers.engines.fused.cpu import host
+from nstar_workers.engines.fused.engine import FusedEngine
+from nstar_workers.engines.module.engine import ModuleEngine
 
 SHORTEST_SECONDS = 0.5
 """A contender repeats until it has run this long, and its median time counts."""
@@ -45,12 +45,17 @@ class Timing:
 
 
 def measure(contender: Contender, work: Workload) -> Timing:
-    contender(replace(work, training=work.training.model_copy(update={"steps": 3})))
+    contender(work.with_steps(3))
+    ModuleEngine.most_nets(work.batch.spec)  # a worker examines a module once, before any job
+    on_gpu = work.batch.spec.device == "cuda"
+    clock = time.perf_counter if on_gpu else time.process_time
     seconds: list[float] = []
     while sum(seconds) < SHORTEST_SECONDS:
-        started = time.process_time()
+        started = clock()
         nets = contender(work)
-        seconds.append(time.process_time() - started)
+        if on_gpu:
+            torch.cuda.synchronize()
+        seconds.append(clock() - started)
     errors = [work.error(i, predict(work.samples(i).x)) for i, predict in enumerate(nets)]
     return Timing(statistics.median(seconds) / len(nets) / work.training.steps, errors)
 
@@ -60,9 +65,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("shapes", nargs="*", type=shape, default=SHAPES)
     parser.add_argument("--n", type=int, default=512, help="training samples")
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--restarts", type=int, default=4, help="nets that share each seed's data")
     parser.add_argument("--avx2", action="store_true", help="keep every contender off AVX-512")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="not for fused")
     return parser.parse_args(argv)
 
 
@@ -75,10 +81,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.update(zip(names, ("avx2", "AVX2", "AVX2"), strict=True))
     torch.set_num_threads(1)
     contenders: dict[str, Contender] = {
-        "ordinary": partial(one_at_a_time, "cpu"),
-        "vmap": partial(through_vmap, "cpu"),
-        "batched": partial(in_engine, choice.engine("batched", "cpu")),
-        "fused": partial(in_engine, FusedEngine(cpu=cpu)),
+        "ordinary": partial(one_at_a_time, options.device),
+        "vmap": partial(through_vmap, options.device),
+        "module": partial(in_engine, ModuleEngine),
+        "fused": partial(in_engine, partial(FusedEngine, cpu=cpu)),
     }
     rate = peak.multiply_adds_per_second(cpu)
     print(
@@ -90,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     row("Net", *contenders, "fused, of peak", "Median error", "Largest disagreement")
     row("---", *["---:"] * (len(contenders) + 3))
     ratios, disagreements = [], []
-    sizes = {name: getattr(options, name) for name in ("n", "steps", "seeds", "restarts")}
+    sizes = {name: getattr(options, name) for name in ("n", "steps", "seeds", "restarts", "device")}
     for kind, d in options.shapes:
         work = workload(kind, d, **sizes)
         timings = {name: measure(contender, work) for name, contender in contenders.items()}

@@ -1,15 +1,15 @@
 """Time whole trials of a plug-in MLP on one core: ``python -m benchmarks.plugins``.
 
-The same instances take the same batches through ``vmap``, through nstar's path for modules that
-``vmap`` cannot run, and through an ordinary loop. Times are CPU time, after a first call.
+The same instances take the same batches through ``vmap``, through nstar's loop for one net,
+which large modules take, and through an ordinary loop. Times are CPU time, after a first call.
 """
 
 import argparse
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ from torch import nn
 import nstar
 from benchmarks import ordinary
 from benchmarks.contenders import disagreement, exit_code, row
-from nstar.spec.training import GradientTraining
 from nstar.trials import Job, Recipe
 from nstar_workers.datasets import Dataset
+from nstar_workers.engines.module.engine import STACK_BYTES
 from nstar_workers.engines.steps import rate_factors
-from nstar_workers.jobs import run_job
-from nstar_workers.plugins import modules
+from nstar_workers.jobs import prepare, run_job
+from nstar_workers.learner.modules import model_batch
 
 SHAPES = ((16, 16), (64, 32), (64, 128))
 """d, and the width of the two hidden layers."""
@@ -44,19 +44,16 @@ def _recipe(d: int, width: int, steps: int) -> Recipe:
 
 
 def _ours(recipe: Recipe, seeds: int, *, stacked: bool) -> list[float]:
-    builder = modules.builder_of(recipe)
-    builder.traits = replace(builder.traits, stackable=stacked)
     job = Job(recipe=recipe, trials=tuple((N, seed) for seed in range(seeds)))
-    return [record.test_error for record in run_job(job)]
+    with patch.dict(STACK_BYTES, {} if stacked else {"cpu": 0}):
+        return [record.test_error for record in run_job(job)]
 
 
 def _ordinary(recipe: Recipe, seeds: int) -> list[float]:
-    builder, training, errors = modules.builder_of(recipe), recipe.training, []
-    assert isinstance(training, GradientTraining)
+    training, errors = recipe.training, []
     for seed in range(seeds):
-        with builder.running() as definition:
-            module = builder.build(definition, modules.restart_seeds(recipe, seed, 1)[0])
         dataset, lr = Dataset(recipe, seed), training.rates[0]
+        module = model_batch(recipe, [(N, seed)], {seed: dataset}).new_module(0)
         x, y = (torch.tensor(part, dtype=torch.float32) for part in dataset.train(N))
         optimiser = ordinary.optimiser(training, module.parameters(), lr)
         order = ordinary.batches(training, N, recipe.root_seed, "cpu")
@@ -96,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         recipe, times, errors = _recipe(d, width, options.steps), [], []
         for contender, seeds in contenders:
             contender(_recipe(d, width, 2), seeds)
-            modules.builder_of(recipe)
+            prepare(recipe)
             started = time.process_time()
             errors.append(contender(recipe, seeds)[:few])
             times.append(1e3 * (time.process_time() - started) / seeds)

@@ -1,7 +1,7 @@
 """What a sweep would cost, worked out before anything is spent."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from nstar.status import Reply
@@ -84,7 +84,7 @@ class _Arm:
     def cost(self) -> Cost:
         spec = self.spec
         recipes = {
-            (x, effort): self._recipe(x, effort)
+            (x, effort): spec.recipe(self.label, x, effort=effort, device=self.device)
             for x in spec.values_of(self.label)
             for effort in spec.efforts_of(self.label)
         }
@@ -111,14 +111,6 @@ class _Arm:
             cpu_seconds=sum(max(curve) if whole_curve else sum(curve) for curve in times.values()),
             peak_memory_bytes=int(memory),
         )
-
-    def _recipe(self, x: float, effort: int) -> "Recipe":
-        """Where a GPU worker would choose the engine, the one that it chose before is assumed."""
-        recipe = self.spec.recipe(self.label, x, effort=effort, device=self.device)
-        if recipe.engine != "auto":
-            return recipe
-        options = (replace(recipe, engine=engine) for engine in ("triton", "batched"))
-        return max(options, key=lambda r: len(self.cache.cached_counts(r, self.spec.seeds)))
 
     def _cells(self, recipes: Mapping[tuple[float, int], "Recipe"]) -> tuple[list["Cell"], bool]:
         """The cells that the arm will ask for, and whether that is known or a guess."""

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from nstar.plugins.manifest import PluginRef
 from nstar.spec.base import Device, Model, Task, Training
@@ -106,3 +107,18 @@ class TrialRecord:
     extras: Mapping[str, float] = field(default_factory=dict)
     """Further finite measurements. Each becomes a column of the table and a metric in MLflow."""
     trace: Trace | None = None
+
+    @classmethod
+    def diverged(
+        cls, n: int, seed: int, *, seconds: float = 0.0, extras: Mapping[str, float]
+    ) -> Self:
+        return cls(
+            n=n,
+            seed=seed,
+            state="diverged",
+            train_error=math.inf,
+            test_error=math.inf,
+            param_norm=None,
+            seconds=seconds,
+            extras=extras,
+        )

@@ -7,7 +7,7 @@ for every submission, so they must be quick, and must not allocate in proportion
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -114,11 +114,13 @@ class Training(Section):
 
 
 class Model(KindSection):
-    """A family of functions."""
+    """A family of functions. Its methods take a ``training`` of its own ``training_type``."""
 
     role: ClassVar[Role] = "model"
     numerics: ClassVar[int] = 1
     """Part of every trial's key. Raise it when a change alters this model's results."""
+    builds: ClassVar[Literal["module", "estimator", "curve"]]
+    """What its definition returns."""
     training_type: ClassVar[type[Training]] = Training
     whole_curve: ClassVar[bool] = False
     """Whether one fit serves every n, so that a job should hold all the n of a seed."""
@@ -127,30 +129,30 @@ class Model(KindSection):
         """Why this model is impossible at d. An empty path blames d itself."""
         yield from ()
 
-    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
+    def arm_problems(self, d: int, task: Task, training: Any) -> Iterator[Problem]:
         """Why this model does not go with the task or the training. Paths start at the arm."""
         yield from ()
 
-    def devices(self, training: Training) -> tuple[Device, ...]:
-        """Where it can be fitted."""
-        return ("cpu", "cuda")
+    def devices(self, training: Any) -> tuple[Device, ...]:
+        """Where it can be fitted. `gpus: auto` takes a GPU only if that comes first."""
+        return ("cuda", "cpu")
 
-    def engine(self, training: Training, device: Device) -> str:
-        """The engine that fits it. ``auto`` leaves the choice to a worker on that device."""
+    def engine(self, training: Any, device: Device) -> str:
+        """The name of what fits it, which is part of a trial's key."""
         raise NotImplementedError
 
-    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
+    def memory_bytes(self, d: int, n: int, training: Any, test_samples: int) -> float:
         """An estimate of the peak memory of one trial. It must not fall as n grows."""
         raise NotImplementedError
 
-    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
+    def seconds(self, d: int, n: int, training: Any, test_samples: int) -> float:
         """An estimate of one trial's time on one core, for plans and for sizing jobs.
 
         With ``whole_curve``, it is the time of a seed's whole curve up to n.
         """
         raise NotImplementedError
 
-    def seeds_per_pack(self, training: Training) -> int:
+    def seeds_per_pack(self, training: Any) -> int:
         """Jobs waste least with a multiple of this many seeds at each n."""
         return 1
 

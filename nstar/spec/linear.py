@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import Literal
 
 from nstar.errors import Problem
-from nstar.spec.base import Device, Model, Task, Training
+from nstar.spec.base import Device, Task, Training
 from nstar.spec.fields import Flag, PositiveOfD
+from nstar.spec.models import EstimatorModel
 from nstar.spec.tasks import Sparse
 
 FOLDS = 5
 LASSO_PENALTIES = 30
 
 
-class Linear(Model):
+class Linear(EstimatorModel):
     """A linear function of the inputs, fitted by least squares, ridge or lasso."""
 
     kind: Literal["linear"]
@@ -27,9 +28,6 @@ class Linear(Model):
     def problems(self, d: int) -> Iterator[Problem]:
         if self.method == "least_squares" and self.penalty is not None:
             yield Problem("penalty", "least_squares has no penalty; set method to ridge or lasso")
-
-    def devices(self, training: Training) -> tuple[Device, ...]:
-        return ("cpu",)
 
     def engine(self, training: Training, device: Device) -> str:
         return "numpy"

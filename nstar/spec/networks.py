@@ -8,14 +8,14 @@ from pydantic import Discriminator, Field, Tag
 
 from nstar.architecture import Activation, Architecture, Downsample, Layer
 from nstar.errors import Problem
-from nstar.spec.base import Device, Model, Task, Training
+from nstar.spec.base import Task
+from nstar.spec.costs import Size
 from nstar.spec.fields import Count, CountOfD, FollowsD, RealOfD, Section, one_or_list
+from nstar.spec.models import ModuleModel
 from nstar.spec.tasks import Separation, Sparse
 from nstar.spec.training import GradientTraining
 
 MOST_LAYERS = 256
-LANES = 16
-BATCHED_SLOWDOWN = 30
 POOLING_PRIOR = (
     "init: pooling is a prior: the middle layers start as sums over positions, "
     "which is the structure of the separation target."
@@ -72,10 +72,10 @@ def _miscounted(name: str, setting: object, depth: int, d: int) -> Iterator[Prob
         yield Problem(name, f"has {len(setting)} entries, but the net has {depth} layers at d={d}")
 
 
-class Network(Model):
+class NetworkSpec(ModuleModel):
     """What the three kinds of network share."""
 
-    training_type: ClassVar[type[Training]] = GradientTraining
+    numerics: ClassVar[int] = 1
     dense: ClassVar[bool] = False
 
     activations: Activations = "relu"
@@ -88,16 +88,15 @@ class Network(Model):
     def architecture(self, d: int) -> Architecture:
         raise NotImplementedError
 
+    def size(self, d: int) -> Size:
+        net = self.architecture(d)
+        return Size(net.parameter_count, net.activation_count, net.multiply_adds)
+
     def fusable(self) -> bool:
-        """Whether the fused and Triton engines can train it."""
         return True
 
-    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
-        assert isinstance(training, GradientTraining)
-        fits = ("auto", "batched", "fused", "triton") if self.fusable() else ("auto", "batched")
-        if training.engine not in fits:
-            message = f"{training.engine} cannot train this model; use one of {', '.join(fits)}"
-            yield Problem("training.engine", message)
+    def arm_problems(self, d: int, task: Task, training: GradientTraining) -> Iterator[Problem]:
+        yield from super().arm_problems(d, task, training)
         if (outputs := task.signature(d).outputs) > 1:
             message = f"{self.kind} has one output, but the task has {outputs} classes"
             yield Problem("model.kind", f"{message}; use linear, a kernel or a plug-in")
@@ -106,55 +105,11 @@ class Network(Model):
                 "training.halving", f"there is only one restart at d={d}, so none to drop"
             )
 
-    def devices(self, training: Training) -> tuple[Device, ...]:
-        assert isinstance(training, GradientTraining)
-        only: dict[str, tuple[Device, ...]] = {"fused": ("cpu",), "triton": ("cuda",)}
-        return only.get(training.engine, ("cpu", "cuda"))
-
-    def engine(self, training: Training, device: Device) -> str:
-        assert isinstance(training, GradientTraining)
-        if training.engine != "auto":
-            return training.engine
-        if not self.fusable():
-            return "batched"
-        return "fused" if device == "cpu" else "auto"
-
-    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
-        assert isinstance(training, GradientTraining)
-        net = self.architecture(d)
-        data = d * (n * (LANES + 2) + 2 * test_samples) + training.steps * training.batch_size
-        per_net = 4 * net.parameter_count + 2 * min(n, training.batch_size) * net.activation_count
-        per_candidate = 8 * net.parameter_count + 6 * n
-        return 4.0 * (data + LANES * per_net + training.candidates * per_candidate)
-
-    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
-        assert isinstance(training, GradientTraining)
-        net = self.architecture(d)
-        # Fitted to the fused engine with AVX-512, over 20 shapes.
-        sample = 2.6e-11 * net.multiply_adds + 5e-11 * net.activation_count
-        step = min(n, training.batch_size) * sample + 2.2e-10 * net.parameter_count
-        if self.engine(training, "cpu") != "fused":
-            step *= BATCHED_SLOWDOWN
-        predictions = (test_samples + training.candidates * n) * 1e-11 * net.multiply_adds
-        data = (n + test_samples) * d * 4e-9
-        return 1e-3 + data + predictions + training.steps * training.mean_candidates() * step
-
-    def seeds_per_pack(self, training: Training) -> int:
-        assert isinstance(training, GradientTraining)
-
-        def lanes(seeds: int) -> float:
-            stages = training.stages()
-            return sum(share * LANES * math.ceil(seeds * nets / LANES) for share, nets in stages)
-
-        # The fewest that leave under a tenth of the lanes idle, as short jobs spread better.
-        busy = training.mean_candidates()
-        return next((seeds for seeds in (1, 2, 4, 8) if seeds * busy > 0.9 * lanes(seeds)), LANES)
-
     def disclosures(self) -> tuple[str, ...]:
         return (POOLING_PRIOR,) if self.init == "pooling" else ()
 
 
-class LocalNetwork(Network):
+class LocalNetwork(NetworkSpec):
     """A network whose units each see a window of the layer below."""
 
     shared: ClassVar[bool]
@@ -246,7 +201,7 @@ class Lcn(LocalNetwork):
         return 1.0 if full and isinstance(task, Separation) else None
 
 
-class Fcn(Network):
+class Fcn(NetworkSpec):
     """A fully connected network."""
 
     dense: ClassVar[bool] = True

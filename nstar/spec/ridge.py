@@ -45,6 +45,7 @@ class KernelModel(Model):
     """What the three kinds of kernel share."""
 
     training_type: ClassVar[type[Training]] = RidgeTraining
+    builds = "curve"
     whole_curve: ClassVar[bool] = True
 
     def pair_seconds(self, d: int) -> float:

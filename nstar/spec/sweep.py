@@ -213,9 +213,8 @@ class SweepSpec(Section):
         """What the arm's workers reserve, given the devices that its model can use."""
         own = self.arms[arm]
         resources, devices = own.resources or self.resources, own.model.devices(own.training)
-        if "cuda" not in devices:
-            return Resources(gpus=0)
-        return Resources(gpus=1) if "cpu" not in devices and resources.gpus == "auto" else resources
+        unwanted = "cuda" not in devices or (resources.gpus == "auto" and devices[0] == "cpu")
+        return Resources(gpus=0) if unwanted else resources
 
     def efforts_of(self, arm: str) -> tuple[int, ...]:
         """1, and 2 if the arm takes part in the effort check."""
@@ -286,9 +285,6 @@ class SweepSpec(Section):
         if not (dims := arm.dims or self.dims):
             yield Problem("dims", f"is required, since arm {label!r} has no dims of its own")
             return
-        if self.resources_of(label).gpus == 0 and "cpu" not in arm.model.devices(arm.training):
-            message = f"arm {label!r} runs on a GPU only, so this cannot be 0"
-            yield Problem("gpus", message).under(self.path_of(label, "resources"))
         if self.axis is None:
             for index, d in enumerate(dims):
                 yield from self._blamed(label, d, f"{self.path_of(label, 'dims')}[{index}]")

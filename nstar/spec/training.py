@@ -65,14 +65,14 @@ class GradientTraining(Training):
     output_bound: PositiveOfD | None = None
     """Clip the model's output to plus or minus this, in training and in testing."""
     loss_bound: PositiveOfD | None = None
-    """Cap each squared error at the square of this."""
+    """Cap each sample's loss at half the square of this, as if its error were no larger."""
     penalty: NonNegativeOfD = 0.0
-    """The weight of the P-norm in the objective."""
+    """The weight of `param_norm` in the objective."""
     stop_loss: PositiveOfD | None = None
     """End a trial at the first checkpoint where one of its nets has a running loss this low.
     Near `noise`^2 / 2 it also regularises, and so changes n*."""
-    engine: Literal["auto", "fused", "batched", "triton", "module"] = "auto"
-    """`auto` takes the fastest engine that can train the model on the worker's device."""
+    engine: Literal["auto", "fused", "module"] = "auto"
+    """`fused` is compiled code, and `module` is torch. `auto` takes `fused` where it can."""
 
     @field_validator("momentum")
     @classmethod

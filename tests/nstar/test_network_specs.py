@@ -22,7 +22,11 @@ def sparse(*coordinates):
         ({"model": {**CNN, "depth": 3}, "d": 20}, "dims[0]", "nearest is 16"),
         ({"model": {**CNN, "depth": 16, "downsample": "none"}}, "dims[0]", "17 or more"),
         ({"model": {**CNN, "channels": [2, 2]}}, "model.channels", "4 layers"),
-        ({"model": {**CNN, "downsample": "max"}, "engine": "fused"}, "training.engine", "batched"),
+        (
+            {"model": {**CNN, "downsample": "max"}, "engine": "fused"},
+            "training.engine",
+            "use auto or module",
+        ),
         ({"model": {"kind": "fcn", "widths": [4], "init": "pooling"}}, "model.init", "positions"),
         ({"model": {**LINEAR, "penalty": 0.1}}, "model.penalty", "ridge or lasso"),
         ({"model": LINEAR, "steps": 10}, "training.steps", ""),

@@ -212,7 +212,7 @@ def test_a_key_follows_content_and_nothing_else():
         key(task={"kind": "separation", "noise": 0.1}),
         key({"kind": "lcn"}),
         key({}, {"lr": 0.02}),
-        key({}, {"engine": "batched"}),
+        key({}, {"engine": "module"}),
     ]
     assert len(set(different)) == len(different)
 

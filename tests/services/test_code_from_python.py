@@ -15,10 +15,11 @@ import torch
 
 from nstar import SpecError, SweepSpec
 from nstar.plugins import snapshots
+from nstar.plugins.returning import dumps
 from nstar.settings import Settings
 from nstar_services import plugins
 from nstar_services.store import Store
-from nstar_workers.definitions import Definition, dumps
+from nstar_workers.definitions import Definition
 from tests.support.plugins import LINEAR_TASK, line_of, spec_text, spec_with, write
 
 IMPORTS = "import functools, threading, numpy as np, torch, nstar\nfrom torch import nn\n"
@@ -82,7 +83,8 @@ IN_A_WORKER = """
 import pickle, sys
 from nstar.plugins.faults import PluginError
 from nstar.trials import Job
-from nstar_workers.definitions import Definition, dumps
+from nstar_workers.definitions import Definition
+from nstar.plugins.returning import dumps
 from nstar_workers.jobs import receive, run_job
 recipe, code = pickle.load(sys.stdin.buffer)
 receive(code)

@@ -1,16 +1,22 @@
-"""Small architectures, and random populations of them with data to learn from."""
+"""Small architectures, and random batches of them with data to learn from."""
 
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 
 from nstar.architecture import Architecture
 from nstar.spec.networks import Cnn, Fcn, Lcn
 from nstar.spec.training import GradientTraining
-from nstar_workers.engines.interface import Population
+from nstar_workers.engines.fused.engine import FusedEngine
+from nstar_workers.engines.interface import ModelBatch, TrainSpec
+from nstar_workers.losses.mse import mse
+from nstar_workers.models._network import Network
 from nstar_workers.tasks.source import Samples
 
 ROOT_SEED = 5
+ROWS = ("params", "lr", "dataset", "n", "trial_seed")
 
 
 def local(kind, d, **fields):
@@ -55,25 +61,45 @@ def random_params(architecture, nets, rng):
 class Case:
     architecture: Architecture
     training: GradientTraining
-    population: Population
+    params: np.ndarray
+    lr: np.ndarray
+    dataset: np.ndarray
+    n: np.ndarray
+    trial_seed: np.ndarray
     data: list[Samples]
 
-    def train(self, engine, checkpoints=None, *, start=0):
-        return engine.train(
-            self.architecture,
-            self.training,
-            self.population,
-            self.data,
-            root_seed=ROOT_SEED,
-            start=start,
-            checkpoints=checkpoints or (self.training.steps,),
-        )
+    def batch(self, device="cpu"):
+        rows = {name: getattr(self, name) for name in ROWS}
+        spec = train_spec(self.architecture, self.training, device)
+        return ModelBatch(spec=spec, data=self.data, module_seed=self.trial_seed, **rows)
+
+    def train(self, start_engine, checkpoints=None):
+        engine, nets = start_engine(self), np.arange(len(self.n))
+        loss, norm = engine.advance(nets, 0, checkpoints or (self.training.steps,))
+        return SimpleNamespace(engine=engine, params=engine.parameters(nets), loss=loss, norm=norm)
 
     def take(self, rows):
-        return replace(self, population=self.population.take(np.array(rows, dtype=np.intp)))
+        return replace(self, **{name: getattr(self, name)[rows] for name in ROWS})
 
     def with_training(self, **changes):
         return replace(self, training=self.training.model_copy(update=changes))
+
+
+@cache
+def train_spec(architecture, training, device):
+    x = np.random.default_rng(1).standard_normal((8, architecture.d), dtype=np.float32)
+    return TrainSpec(
+        build=partial(Network, architecture),
+        loss=mse,
+        training=training,
+        probe=Samples(x, x[:, 0].copy()),
+        root_seed=ROOT_SEED,
+        device=device,
+    )
+
+
+def fused(given, cpu=None):
+    return FusedEngine(given.batch(), cpu)
 
 
 def case(architecture, *, n=(21, 21), lr=0.01, dataset=None, **training):
@@ -85,11 +111,13 @@ def case(architecture, *, n=(21, 21), lr=0.01, dataset=None, **training):
     for index in range(dataset.max() + 1):
         x = rng.standard_normal((n[dataset == index].max(), architecture.d), dtype=np.float32)
         data.append(Samples(x, x[:, 0] * x[:, -1] + x[:, 1] / 2))
-    population = Population.start(
+    return Case(
+        architecture,
+        GradientTraining(**{"steps": 4, "batch_size": 8} | training),
         random_params(architecture, len(n), rng),
         lr=np.broadcast_to(lr, len(n)).astype(np.float32),
         dataset=dataset,
         n=n,
+        trial_seed=np.arange(len(n)),
+        data=data,
     )
-    settings = GradientTraining(**{"steps": 4, "batch_size": 8} | training)
-    return Case(architecture, settings, population, data)

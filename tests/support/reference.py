@@ -84,12 +84,9 @@ def optimiser_and_schedule(training, parameters, lr):
 @dataclass
 class Trained:
     params: np.ndarray
-    first_moment: np.ndarray | None
-    second_moment: np.ndarray | None
     loss: list[float]
     """The readings end at the checkpoint where the net stopped."""
     norm: list[float]
-    stopped: bool
 
 
 def train(architecture, training, params, samples, *, n, lr, root_seed, checkpoints):
@@ -97,7 +94,7 @@ def train(architecture, training, params, samples, *, n, lr, root_seed, checkpoi
     params, x, y = double(params).requires_grad_(), double(samples.x), double(samples.y)
     optimiser, schedule = optimiser_and_schedule(training, [params], lr)
     order = batch_order(root_seed, n, training.batch_size, training.steps).astype(np.int64)
-    recent, losses, norms, stopped = [], [], [], False
+    recent, losses, norms = [], [], []
     for step in range(checkpoints[-1]):
         optimiser.zero_grad()
         loss = batch_loss(training, forward(architecture, params, x[order[step]]), y[order[step]])
@@ -111,8 +108,6 @@ def train(architecture, training, params, samples, *, n, lr, root_seed, checkpoi
             losses.append(float(np.mean(recent)))
             norms.append(p_norm(architecture, params).item())
             recent.clear()
-            if stopped := training.stop_loss is not None and losses[-1] <= training.stop_loss:
+            if training.stop_loss is not None and losses[-1] <= training.stop_loss:
                 break
-    state = {name: value.numpy() for name, value in optimiser.state[params].items()}
-    first = state.get("exp_avg", state.get("momentum_buffer"))
-    return Trained(params.detach().numpy(), first, state.get("exp_avg_sq"), losses, norms, stopped)
+    return Trained(params.detach().numpy(), losses, norms)

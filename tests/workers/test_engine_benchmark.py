@@ -1,7 +1,5 @@
 """The engines' benchmark compares like with like."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -28,7 +26,7 @@ def test_a_contender_that_trains_less_fails_the_run(monkeypatch, capsys):
     honest = engines.through_vmap
 
     def lazy(device, work):
-        return honest(device, replace(work, training=work.training.model_copy(update={"steps": 1})))
+        return honest(device, work.with_steps(1))
 
     monkeypatch.setattr(engines, "through_vmap", lazy)
     assert engines.main(["cnn:8", *TINY]) == 1

@@ -1,16 +1,15 @@
 """Compiled code on disk: reused when it is whole and current, and never needed."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from nstar_workers.engines.fused import FusedEngine, compiler
+from nstar_workers.engines.fused import compiler
 from nstar_workers.engines.fused.cpu import host
-from tests.support.populations import STRIDED, case
+from tests.support.populations import STRIDED, case, fused
 
 GIVEN = case(STRIDED["lcn-filter-5-one-layer"])
 
@@ -30,7 +29,7 @@ def compilations(monkeypatch):
 
 def train_as_a_new_process(cpu=None):
     compiler.load.cache_clear()
-    return GIVEN.train(FusedEngine(cpu=cpu)).population.params
+    return GIVEN.train(partial(fused, cpu=cpu)).params
 
 
 def test_a_second_process_compiles_nothing(folder, compilations):
@@ -87,8 +86,3 @@ def test_threads_can_compile_and_train_at_once(folder):
         results = list(pool.map(lambda _: train_as_a_new_process(), range(4)))
     np.testing.assert_array_equal(results, [results[0]] * 4)
     assert [path.suffix for path in folder.iterdir()] == [".o", ".o"]
-
-
-def test_the_engine_does_not_load_torch():
-    check = "import sys, nstar_workers.engines.fused; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)

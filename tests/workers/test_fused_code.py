@@ -1,16 +1,25 @@
 """The fused engine's generated code: every kind of pass, on every kind of processor."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from nstar_workers.engines.fused import FusedEngine
 from nstar_workers.engines.fused.compiler import assembly
 from nstar_workers.engines.fused.cpu import Cpu, host
-from nstar_workers.engines.fused.descent import descent_module
+from nstar_workers.engines.fused.layout import layout_of
 from nstar_workers.engines.fused.network import gradient_module, prediction_module
-from nstar_workers.engines.fused.plan import plan
+from nstar_workers.engines.fused.optimizer import optimizer_module
 from tests.support import reference
-from tests.support.populations import EVERY_ACTIVATION, ROOT_SEED, STRIDED, case, dense, local
+from tests.support.populations import (
+    EVERY_ACTIVATION,
+    ROOT_SEED,
+    STRIDED,
+    case,
+    dense,
+    fused,
+    local,
+)
 
 needs_x86 = pytest.mark.skipif(not host().x86, reason="needs an x86 processor")
 CPUS = [
@@ -48,15 +57,15 @@ def assert_close(found, expected, tolerance):
 def assert_matches_autograd(cpu, net):
     # 67 samples leave a ragged last block, whatever its size.
     given = case(net, n=(67, 67), dataset=(0, 0), batch_size=67, optimizer="sgd", steps=1)
-    engine, (x, y), params = FusedEngine(cpu=cpu), given.data[0], given.population.params
+    engine, (x, y), params = partial(fused, cpu=cpu), given.data[0], given.params
     leaf = reference.double(params[1]).requires_grad_()
     outputs = reference.forward(net, leaf, reference.double(x))
     reference.batch_loss(given.training, outputs, reference.double(y)).backward()
-    gradient = given.train(engine).population.first_moment[1]
+    gradient = given.train(engine).engine.state[1, 1]
     for block in (*(block for pair in net.slices for block in pair), net.readout):
         assert_close(gradient[block], leaf.grad.numpy()[block], 2e-4)
-    predicted = engine.predict(net, params, [x], given.population.dataset)
-    assert_close(predicted[1], outputs.detach().numpy(), 1e-4)
+    predicted = engine(given).evaluate(np.arange(2), given.data[0])
+    assert_close(predicted[1].predicted, outputs.detach().numpy(), 1e-4)
 
 
 @pytest.mark.parametrize("cpu", CPUS[:2])
@@ -66,10 +75,10 @@ def test_large_nets_match_autograd(cpu, name):
 
 
 def test_the_large_nets_take_every_path():
-    plans = [plan(net, 32) for net in LARGE.values()]
-    assert {(p.joined, p.recomputed) for p in plans} >= {(True, True), (False, False)}
-    assert {p.block for p in plans} >= {2, 16, 64}
-    cut = {s.layer.shared for p in plans for s in p.stages if s.parts > 1}
+    layouts = [layout_of(net, 32) for net in LARGE.values()]
+    assert {(p.joined, p.recomputed) for p in layouts} >= {(True, True), (False, False)}
+    assert {p.block for p in layouts} >= {2, 16, 64}
+    cut = {s.layer.shared for p in layouts for s in p.stages if s.parts > 1}
     assert cut == {True, False}
 
 
@@ -85,8 +94,8 @@ def test_whole_steps_match_autograd_on_each_processor(cpu, optimizer):
     net = STRIDED["lcn"]
     options = {"clip_norm": 0.5, "penalty": 0.02, "weight_decay": 0.05, "output_bound": 1.0}
     given = case(net, n=(21, 30), optimizer=optimizer, **options)
-    found = given.train(FusedEngine(cpu=cpu)).population.params
-    for i, start in enumerate(given.population.params):
+    found = given.train(partial(fused, cpu=cpu)).params
+    for i, start in enumerate(given.params):
         settings = {"n": (21, 30)[i], "lr": 0.01, "root_seed": ROOT_SEED, "checkpoints": (4,)}
         expected = reference.train(net, given.training, start, given.data[i], **settings)
         assert_close(found[i] - start, expected.params - start, 1e-3)
@@ -94,7 +103,7 @@ def test_whole_steps_match_autograd_on_each_processor(cpu, optimizer):
 
 def whole_assembly(cpu):
     net = STRIDED["cnn"]
-    modules = (descent_module(cpu), gradient_module(cpu, net, 2), prediction_module(cpu, net))
+    modules = (optimizer_module(cpu), gradient_module(cpu, net, 2), prediction_module(cpu, net))
     return "\n".join(map(assembly, modules))
 
 

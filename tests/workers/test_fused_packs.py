@@ -1,31 +1,31 @@
-"""How the fused engine seats nets on lanes, and that no seating changes a result."""
+"""How the fused engine puts nets on lanes, and that no assignment changes a result."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from nstar.errors import InputError
-from nstar_workers.engines.fused import FusedEngine, pack
-from nstar_workers.engines.fused.lanes import seatings
-from tests.support.populations import SLIDING, STRIDED, case, local
+from nstar_workers.engines.fused import pack
+from nstar_workers.engines.fused.lanes import assign_lanes
+from nstar_workers.tasks.source import Samples
+from tests.support.populations import SLIDING, STRIDED, case, fused, local
 
 NET = STRIDED["cnn"]
 
 
 @pytest.fixture
 def engine():
-    return FusedEngine()
+    return fused
 
 
 def shapes_of_packs(n, dataset):
-    population = case(NET, n=n, dataset=dataset).population
-    packs = list(seatings(population, np.arange(len(n)), lanes=16, batch=8))
+    batch = case(NET, n=n, dataset=dataset).batch()
+    packs = list(assign_lanes(batch, np.arange(len(n)), lanes=16))
     assert set(np.concatenate(packs, axis=None)) == set(range(len(n)))
-    for seating in packs:
-        for samples in (population.dataset[seating], population.n[seating]):
+    for assignment in packs:
+        for samples in (batch.dataset[assignment], batch.n[assignment]):
             assert (samples == samples[0]).all(), "a column reads one set of samples"
-    return [seating.shape for seating in packs]
+    return [assignment.shape for assignment in packs]
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def test_what_is_left_of_several_n_shares_a_pack():
 
 
 @pytest.mark.parametrize("net", [NET, local("lcn", 128, depth=3), STRIDED["fcn-wide"]])
-def test_a_net_trains_the_same_in_any_seating(engine, net):
+def test_a_net_trains_the_same_in_any_pack(engine, net):
     n, dataset = [40] * 32 + [9, 23, 23, 31], [0] * 16 + [1] * 16 + [0, 0, 1, 1]
     given = case(net, n=n, dataset=dataset, steps=12, clip_norm=1.0, penalty=0.01)
     whole = given.train(engine, (5, 12))
     for rows in ([3], [33], [35, 17, 2], [0, 1, 16, 17], [33, 34], [*range(12, 20)]):
         part = given.take(rows).train(engine, (5, 12))
-        np.testing.assert_array_equal(part.population.params, whole.population.params[rows])
+        np.testing.assert_array_equal(part.params, whole.params[rows])
         np.testing.assert_array_equal(part.loss, whole.loss[rows])
 
 
@@ -58,7 +58,7 @@ def test_cutting_training_into_short_calls_changes_nothing(engine, monkeypatch):
     whole = given.train(engine)
     monkeypatch.setattr(pack, "MULTIPLY_ADDS_PER_CALL", 1)
     cut = given.train(engine)
-    np.testing.assert_array_equal(cut.population.params, whole.population.params)
+    np.testing.assert_array_equal(cut.params, whole.params)
     np.testing.assert_array_equal(cut.loss, whole.loss)
 
 
@@ -68,13 +68,12 @@ def test_nets_that_outlast_their_packs_are_regrouped_without_a_trace(engine):
     given = case(NET, n=[8] * 48, dataset=[0] * 48, lr=rates, steps=60, schedule="constant")
     free = given.train(engine, marks)
     stop_loss = float(np.quantile(free.loss[:, 3], 0.6))
-    stopping = given.with_training(stop_loss=stop_loss).train(engine, marks).population
+    stopping = given.with_training(stop_loss=stop_loss).train(engine, marks)
     met = free.loss <= stop_loss
     assert 24 < met[:, 3].sum() <= met.any(axis=1).sum() < 48
-    np.testing.assert_array_equal(stopping.stopped, met.any(axis=1))
     last = np.where(met.any(axis=1), met.argmax(axis=1), len(marks) - 1)
     for index in np.unique(last):
-        expected = given.train(engine, (marks[index],)).population.params
+        expected = given.train(engine, (marks[index],)).params
         np.testing.assert_array_equal(stopping.params[last == index], expected[last == index])
 
 
@@ -86,25 +85,28 @@ def test_the_mean_loss_stays_exact_over_many_steps(engine):
 
 def test_denormals_are_flushed_in_training_and_nowhere_else(engine):
     given = case(NET, n=(5,), optimizer="sgd", momentum=0.5, steps=1)
-    given.population.params[:] = 0
-    given.population.first_moment[:] = 1e-40
-    assert not given.train(engine).population.first_moment.any()
+    given.params[:] = 0
+    started = engine(given)
+    started.state[1] = 1e-40
+    started.advance(np.arange(1), 0, (1,))
+    assert not started.state[1].any()
     assert np.float32(1e-40) / np.float32(2) > 0
 
 
 def test_predictions_span_several_slabs_of_inputs(engine):
     net = local("cnn", 1024, filter=4)
     given = case(net, n=(700, 700), dataset=(0, 0))
-    params, x, dataset = given.population.params, given.data[0].x, given.population.dataset
-    whole = engine.predict(net, params, [np.asfortranarray(x, dtype=np.float64)], dataset)
-    np.testing.assert_array_equal(whole[:, -77:], engine.predict(net, params, [x[-77:]], dataset))
+    started, nets, (x, y) = engine(given), np.arange(2), given.data[0]
+    whole = started.evaluate(nets, Samples(np.asfortranarray(x, dtype=np.float64), y))
+    for one, part in zip(whole, started.evaluate(nets, Samples(x[-77:], y[-77:])), strict=True):
+        np.testing.assert_array_equal(one.predicted[-77:], part.predicted)
 
 
 def test_nothing_to_do(engine):
-    given = case(NET).take([])
-    assert given.train(engine).loss.shape == (0, 1)
-    nets = given.population
-    assert engine.predict(NET, nets.params, [given.data[0].x], nets.dataset).shape == (0, 21)
+    given = case(NET)
+    nothing = given.take([]).train(engine)
+    assert nothing.loss.shape == (0, 1)
+    assert nothing.engine.evaluate(np.arange(0), given.data[0]) == []
 
 
 def test_arrays_that_compiled_code_would_overrun_are_refused(engine):
@@ -116,9 +118,6 @@ def test_arrays_that_compiled_code_would_overrun_are_refused(engine):
     with pytest.raises(ValueError, match="parameters"):
         replace(given, architecture=STRIDED["lcn"]).train(engine)
     with pytest.raises(ValueError, match="shape"):
-        engine.predict(NET, given.population.params, [np.ones((3, 8))], np.zeros(2, dtype=np.intp))
-
-
-def test_a_sliding_net_is_sent_to_the_batched_engine(engine):
-    with pytest.raises(InputError, match="engine: batched"):
+        engine(given).evaluate(np.arange(2), Samples(np.ones((3, 8)), np.ones(3)))
+    with pytest.raises(ValueError, match="with stride"):
         case(SLIDING["cnn-max"]).train(engine)

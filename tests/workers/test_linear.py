@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import Ridge, RidgeCV
 
 from nstar.spec.linear import Linear
-from nstar_workers import linear
+from nstar_workers.models import linear
 from tests.support.networks import recipe, trials
 
 METHODS = ["least_squares", "ridge", "lasso"]
@@ -20,7 +20,7 @@ def data(n, d, outputs=1):
 
 
 def fit(x, y, **settings):
-    return linear.fit(Linear(kind="linear", **settings), x, y)
+    return linear.LinearRegression(Linear(kind="linear", **settings)).fit(x, y)
 
 
 @pytest.mark.parametrize("d", [4, 20])
@@ -38,7 +38,7 @@ def test_least_squares_has_the_exact_mean_error_on_gaussian_inputs():
     n = round(d + 1 + d * noise**2 / target)
     draws = ((rng.standard_normal((n, d)), rng.standard_normal((n, 1))) for _ in range(4000))
     errors = [
-        np.square(fit(x, x[:, :1] + noise * e).weights - np.eye(d, 1)).sum() for x, e in draws
+        np.square(fit(x, x[:, :1] + noise * e).coef_.T - np.eye(d, 1)).sum() for x, e in draws
     ]
     assert np.mean(errors) == pytest.approx(target, rel=0.03)
 
@@ -46,14 +46,14 @@ def test_least_squares_has_the_exact_mean_error_on_gaussian_inputs():
 @every_shape
 def test_least_squares_is_the_pseudoinverse(n, d):
     x, y = data(n, d, outputs=3)
-    np.testing.assert_allclose(fit(x, y).weights, np.linalg.pinv(x) @ y, atol=1e-10)
+    np.testing.assert_allclose(fit(x, y).coef_.T, np.linalg.pinv(x) @ y, atol=1e-10)
 
 
 def test_columns_that_differ_only_by_rounding_share_their_weight():
     x, y = data(200, 2)
     fitted = fit(np.column_stack([x, x.sum(axis=1)]).astype(np.float32), y)
-    assert fitted.extras["rank"] == 2
-    assert np.abs(fitted.weights).max() < 3
+    assert fitted.measurements_["rank"] == 2
+    assert np.abs(fitted.coef_.T).max() < 3
 
 
 @every_shape
@@ -66,7 +66,7 @@ def test_ridge_is_that_of_scikit_learn(n, d, intercept):
     np.testing.assert_allclose(fixed.predict(fresh), theirs.predict(fresh))
 
     grid = n * linear.RIDGE_PENALTIES * np.square(x - intercept * x.mean(axis=0)).mean()
-    chosen = fit(x, y, method="ridge", intercept=intercept).extras["penalty"]
+    chosen = fit(x, y, method="ridge", intercept=intercept).measurements_["penalty"]
     assert n * chosen == pytest.approx(RidgeCV(grid, fit_intercept=intercept).fit(x, y).alpha_)
 
 
@@ -75,9 +75,9 @@ def test_ridge_is_that_of_scikit_learn(n, d, intercept):
 def test_lasso_meets_the_conditions_for_a_minimum(n, d, intercept):
     x, y = data(n, d, outputs=2)
     fitted = fit(x, y, method="lasso", penalty=0.2, intercept=intercept)
-    slope, active = x.T @ (y - fitted.predict(x)) / n, fitted.weights != 0
-    assert 0 < active.sum() == fitted.extras["nonzero"] < active.size
-    np.testing.assert_allclose(slope[active], 0.2 * np.sign(fitted.weights[active]), atol=2e-3)
+    slope, active = x.T @ (y - fitted.predict(x)) / n, fitted.coef_.T != 0
+    assert 0 < active.sum() == fitted.measurements_["nonzero"] < active.size
+    np.testing.assert_allclose(slope[active], 0.2 * np.sign(fitted.coef_.T[active]), atol=2e-3)
     assert np.abs(slope[~active]).max() < 0.202
 
 
@@ -96,4 +96,4 @@ def test_cross_validated_lasso_finds_a_sparse_sum_from_fewer_samples_than_d():
 def test_tiny_and_constant_data_give_a_finite_fit(method, intercept):
     for x, y in (data(1, 5), data(2, 5), data(3, 1), (np.zeros((6, 3)), np.zeros((6, 1)))):
         fitted = fit(x, y, method=method, intercept=intercept)
-        assert np.isfinite([*fitted.predict(x).ravel(), *fitted.extras.values()]).all()
+        assert np.isfinite([*fitted.predict(x).ravel(), *fitted.measurements_.values()]).all()

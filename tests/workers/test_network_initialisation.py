@@ -1,5 +1,7 @@
 """The three initialisations."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,6 @@ from hypothesis import strategies as st
 from nstar.spec.networks import Cnn, Fcn, Lcn
 from nstar_workers.models import _initialisation as initialisation
 from nstar_workers.models import _layers as layers
-from nstar_workers.networks.net import Net
 from tests.support.networks import architectures, seeded, seeds
 
 D = 32
@@ -20,11 +21,19 @@ THEOREM = {
 }
 
 
+def parts(architecture, params):
+    _, weights, biases = zip(
+        *layers.blocks(architecture, params := params.astype(float)), strict=True
+    )
+    named = {"weights": weights, "biases": biases, "readout": params[architecture.readout]}
+    return SimpleNamespace(architecture=architecture, params=params, **named)
+
+
 def start(model, restarts=1, x=X):
     net = model.architecture(D)
     drawn = initialisation.initialise(model, net, x, restarts, np.random.default_rng(1))
     assert drawn.dtype == np.float32
-    return [Net(net, params) for params in drawn]
+    return [parts(net, params) for params in drawn]
 
 
 def pre_activations(net, x):
@@ -41,7 +50,7 @@ def test_later_layers_start_with_a_root_mean_square_of_one(architecture, init, s
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((200, architecture.d), dtype=np.float32)
     [params] = initialisation.initialise(Cnn(kind="cnn", init=init), architecture, x, 1, rng)
-    net = Net(architecture, params)
+    net = parts(architecture, params)
     assert not any(biases.any() for biases in net.biases)
     np.testing.assert_allclose(np.linalg.norm(net.weights[0], axis=-1), 1, rtol=1e-5)
     for affine in list(pre_activations(net, x[:128]))[1:]:
@@ -123,7 +132,7 @@ def test_more_restarts_leave_the_first_ones_as_they_were(kind, init):
     model = kind(kind=kind.__name__.lower(), init=init, **THEOREM)
     few, many = start(model, 3), start(model, 200)
     np.testing.assert_array_equal([n.params for n in few], [n.params for n in many[:3]])
-    assert len({net.p_norm for net in many}) == 200
+    assert len({net.params.tobytes() for net in many}) == 200
 
 
 @pytest.mark.parametrize("scale", [0, 1e30])

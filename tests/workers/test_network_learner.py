@@ -1,18 +1,20 @@
 """Trials of the built-in networks: what is chosen, and what a result may depend on."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from cachetools import LRUCache
 
 from nstar.errors import InputError
 from nstar.trials import Job
-from nstar_workers import datasets
+from nstar_workers import datasets, learner
 from nstar_workers.datasets import Dataset
-from nstar_workers.engines import choice
-from nstar_workers.networks import learner
-from nstar_workers.networks.net import Net
+from nstar_workers.engines.fused.engine import FusedEngine
+from nstar_workers.learner import modules
+from tests.support import reference
 from tests.support.networks import SQUARE_CNN, recipe, trials
 
 SHORTCUTS = [
@@ -34,14 +36,15 @@ def median_error(records):
 @pytest.fixture
 def calls(monkeypatch):
     """Every (start, checkpoints, progress) of the real fused engine."""
-    engine, seen = choice.engine("fused", "cpu"), []
-    train = engine.train
+    advance, seen = FusedEngine.advance, []
 
-    def watched(*arguments, **options):
-        seen.append((options["start"], options["checkpoints"], train(*arguments, **options)))
-        return seen[-1][-1]
+    def watched(engine, nets, start, checkpoints):
+        readings = advance(engine, nets, start, checkpoints)
+        progress = SimpleNamespace(params=engine.parameters(nets), **readings._asdict())
+        seen.append((start, checkpoints, progress))
+        return readings
 
-    monkeypatch.setattr(engine, "train", watched)
+    monkeypatch.setattr(FusedEngine, "advance", watched)
     return seen
 
 
@@ -76,13 +79,12 @@ def test_a_result_does_not_depend_on_how_trials_are_grouped(shortcut, monkeypatc
     monkeypatch.setattr(datasets, "_CACHE", LRUCache(0))
     alone = [learner.run(Job(recipe=given, trials=(trial,)))[0] for trial in asked]
     assert list(map(measured, alone)) == together
-    monkeypatch.setitem(learner.GROUP_BYTES, "cpu", 80_000)
-    monkeypatch.setattr(learner, "TEST_BYTES", 1)
+    monkeypatch.setitem(modules.GROUP_BYTES, "cpu", 80_000)
     assert list(map(measured, learner.run(Job(recipe=given, trials=asked)))) == together
 
 
 def test_a_job_is_trained_in_groups_that_fit_its_budget(calls, monkeypatch):
-    monkeypatch.setitem(learner.GROUP_BYTES, "cpu", 900_000)  # three and a bit trials
+    monkeypatch.setitem(modules.GROUP_BYTES, "cpu", 900_000)  # three and a bit trials
     trials(recipe(restarts=8, steps=10), 1000, seeds=7)
     assert [len(progress.loss) for *_, progress in calls] == [16, 16, 24]
 
@@ -110,20 +112,23 @@ def test_the_lowest_training_objective_is_kept(estimator, calls):
     given, n = recipe(restarts=8, steps=100, **estimator), 24
     records = trials(given, n)
     architecture = given.model.architecture(16)
-    candidates = calls[0][2].population.params.reshape(4, 8, -1)
+    candidates = calls[0][2].params.reshape(4, 8, -1)
     bound, cap = estimator.get("output_bound", np.inf), estimator.get("loss_bound", np.inf)
     best_on_test = []
     for record, params in zip(records, candidates, strict=True):
-        source, nets = Dataset(given, record.seed), [Net(architecture, p) for p in params]
+        source = Dataset(given, record.seed)
+        norms = np.array([reference.p_norm(architecture, reference.double(p)) for p in params])
         train, test = (
-            np.array([np.square(net.predict(x).clip(-bound, bound) - y) for net in nets])
+            np.square(
+                np.clip([reference.outputs(architecture, p, x) for p in params], -bound, bound) - y
+            )
             for x, y in (source.train(n), source.test(512))
         )
-        penalties = estimator.get("penalty", 0) * np.array([net.p_norm for net in nets])
+        penalties = estimator.get("penalty", 0) * norms
         best = np.argmin(train.clip(max=cap**2).mean(axis=1) / 2 + penalties)
         assert record.train_error == pytest.approx(train[best].mean(), rel=1e-3)
         assert record.test_error == pytest.approx(test[best].mean(), rel=1e-3)
-        assert record.param_norm == pytest.approx(nets[best].p_norm)
+        assert record.param_norm == pytest.approx(norms[best])
         best_on_test.append(best == np.argmin(test.mean(axis=1)))
     assert not all(best_on_test)
 
@@ -176,10 +181,10 @@ def test_a_penalty_shrinks_the_norm():
 
 
 def test_the_engines_agree_on_a_short_trial():
-    fused, batched = (
-        trials(recipe(steps=20, restarts=2, engine=e), 70) for e in ("fused", "batched")
+    fused, module = (
+        trials(recipe(steps=20, restarts=2, engine=e), 70) for e in ("fused", "module")
     )
-    assert [r.test_error for r in batched] == pytest.approx([r.test_error for r in fused], rel=1e-3)
+    assert [r.test_error for r in module] == pytest.approx([r.test_error for r in fused], rel=1e-3)
 
 
 @pytest.mark.parametrize("downsample", ["none", "average", "max"])
@@ -190,12 +195,16 @@ def test_nets_without_stride_learn(kind, downsample):
     assert median_error(trials(recipe(model, task=task, d=4, steps=250, lr=0.03), 200, 3)) < 0.1
 
 
-def test_fit_returns_the_net_of_the_trial():
-    given = recipe(restarts=3, steps=200)
+@pytest.mark.parametrize("settings", [{}, {"engine": "module"}, {"output_bound": 0.5}], ids=str)
+def test_fit_returns_the_net_of_the_trial(settings):
+    given = recipe(restarts=3, steps=100, **settings)
     net, record = learner.fit(given, n=60, seed=2), trials(given, 60)[2]
-    x, y = Dataset(given, 2).test(512)
-    assert np.mean((net.predict(x) - y) ** 2) == pytest.approx(record.test_error, rel=1e-4)
-    with pytest.raises(InputError, match="not linear"):
-        learner.fit(recipe({"kind": "linear"}), n=10)
+    x, y = map(torch.tensor, Dataset(given, 2).test())
+    assert (net(x) - y).square().mean().item() == pytest.approx(record.test_error, rel=1e-5)
+
+
+def test_fit_says_why_a_trial_has_no_net():
     with pytest.raises(InputError, match="n=0"):
-        learner.fit(given, n=0)
+        learner.fit(recipe(), n=0)
+    with pytest.raises(InputError, match="diverged"):
+        learner.fit(recipe(optimizer="sgd", lr=1e30, steps=8), n=20)

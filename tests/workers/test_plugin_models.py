@@ -1,5 +1,7 @@
 """A plug-in's modules against an ordinary torch loop, and its estimators against scikit-learn."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,11 +12,12 @@ from nstar.plugins.faults import PluginError
 from nstar.settings import Settings
 from nstar.spec.admission import admit
 from nstar.trials import Job
+from nstar_workers import learner
 from nstar_workers.datasets import Dataset
-from nstar_workers.engines.cohort import Cohort
+from nstar_workers.engines.module.stack import Stack
 from nstar_workers.engines.steps import batch_order
 from nstar_workers.jobs import prepare, run_job
-from nstar_workers.plugins import modules
+from nstar_workers.learner.modules import model_batch
 from tests.support import reference
 from tests.support.gpus import needs_gpu
 from tests.support.plugins import LINEAR_TASK, TORCH, line_of, spec_with, write
@@ -97,12 +100,13 @@ def records(spec, trials, device="cpu"):
 
 def ordinary(recipe, n, seed):
     """The test error and norm of the same instance after the loop that its author would write."""
-    builder, training = modules.Builder(recipe), recipe.training
-    with builder.running() as definition:
-        module = builder.build(definition, modules.restart_seeds(recipe, seed, 1)[0]).double()
+    training, dataset = recipe.training, Dataset(recipe, seed)
+    module = model_batch(recipe, [(n, seed)], {seed: dataset}).new_module(0).train()
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        module(torch.zeros(2, recipe.d))
+    module = module.double()
     params = [p for p in module.train().parameters() if p.requires_grad]
     optimiser, schedule = reference.optimiser_and_schedule(training, params, training.lr)
-    dataset = Dataset(recipe, seed)
     x, y = map(reference.double, dataset.train(n))
     for rows in batch_order(recipe.root_seed, n, training.batch_size, training.steps).tolist():
         optimiser.zero_grad()
@@ -157,7 +161,7 @@ def test_dropout_acts_in_training_only_and_whatever_the_neighbours(tmp_path):
     # dropout off, and of 1/2 with it on.
     assert [r.test_error for r in together] == pytest.approx([0.25] * 3, abs=0.09)
     assert [2 * r.trace.loss[-1] for r in together] == pytest.approx([0.5] * 3, abs=0.1)
-    assert records(spec, [(500, 1)])[0].test_error == pytest.approx(together[1].test_error, 1e-4)
+    assert records(spec, [(500, 1)])[0].test_error == together[1].test_error
 
 
 def test_a_diverging_rate_is_counted_and_changes_nothing(zoo):
@@ -166,17 +170,25 @@ def test_a_diverging_rate_is_counted_and_changes_nothing(zoo):
 
     both, alone = trial(lr=[1e30, 0.05], restarts=2), trial(restarts=2)
     assert (both.extras["lr"], both.extras["diverged_candidates"]) == (0.05, 2)
-    assert both.test_error == pytest.approx(alone.test_error, rel=1e-5)
+    assert both.test_error == alone.test_error
     assert alone.train_error <= trial().train_error * (1 + 1e-5)
     assert (trial(lr=1e30).state, trial(lr=1e30).test_error) == ("diverged", np.inf)
 
 
-def test_nets_that_were_grouped_still_train_when_free_memory_falls(zoo, monkeypatch):
-    spec = spec_with(zoo, {"kind": "zoo", "how": "plain"}, training=SGD)
-    trials = [(9, 0), (9, 1), (9, 2)]
-    expected, free = records(spec, trials), iter([2**30])
-    monkeypatch.setattr("nstar_workers.engines.module.usable_bytes", lambda device: next(free, 0))
-    assert [r.test_error for r in records(spec, trials)] == [r.test_error for r in expected]
+@pytest.mark.parametrize("how", ["plain", "norm", "dropout", "attention", "recurrent"])
+def test_a_trial_is_the_same_to_the_bit_alone_in_company_and_fitted_again(zoo, how):
+    training = {"steps": 12, "batch_size": 9, "restarts": 3, "halving": {"after": 0.3}}
+    spec = spec_with(zoo, {"kind": "zoo", "how": how}, training=training)
+    together = records(spec, [(n, seed) for n in (7, 30, 33) for seed in range(3)])
+    for record in together[1::4]:
+        (alone,) = records(spec, [(record.n, record.seed)])
+        assert replace(alone, seconds=0) == replace(record, seconds=0)
+    recipe = spec.recipe("a", 4)
+    net, dataset = learner.fit(recipe, n=33, seed=2), Dataset(recipe, 2)
+    x, y = dataset.test()
+    with torch.no_grad():
+        predicted = net(torch.tensor(x).float()).numpy().ravel()
+    assert dataset.error(predicted, y) == together[-1].test_error
 
 
 def test_running_out_of_memory_midway_leaves_batch_norm_as_it_would_be(zoo, monkeypatch):
@@ -185,14 +197,19 @@ def test_running_out_of_memory_midway_leaves_batch_norm_as_it_would_be(zoo, monk
         spec_with(zoo, {"kind": "zoo", "how": "norm"}, training=training),
         [(9, 0), (9, 1)],
     )
-    expected, advance = records(spec, trials), Cohort.advance
+    expected, advance = records(spec, trials), Stack.advance
 
-    def cramped(cohort, start, stop):
-        if start == 2 and len(cohort.loss_sums) > 4:
+    def cramped(stack, start, checkpoints):
+        def run(*arguments):
+            yield next(steps(*arguments))
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return advance(cohort, start, stop)
 
-    monkeypatch.setattr(Cohort, "advance", cramped)
+        steps = stack._loop.run
+        if start and len(stack._nets) > 4:
+            stack._loop.run = run
+        return advance(stack, start, checkpoints)
+
+    monkeypatch.setattr(Stack, "advance", cramped)
     found = records(spec, trials)
     assert [r.test_error for r in found] == pytest.approx([r.test_error for r in expected], 1e-5)
 
@@ -230,7 +247,7 @@ def test_a_faulty_module_fails_before_any_job_at_its_own_line(tmp_path, body, co
 
 
 def test_a_module_refuses_the_engines_of_built_in_nets(zoo):
-    with pytest.raises(SpecError, match=r"training\.engine: fused cannot train a plug-in"):
+    with pytest.raises(SpecError, match=r"training\.engine: fused trains only built-in"):
         spec_with(zoo, {"kind": "zoo"}, training={"engine": "fused"})
 
 

@@ -152,7 +152,7 @@ def classes(frame, count):
     ids=lambda value: value["kind"] if isinstance(value, dict) else f"{value} classes",
 )
 def test_each_learner_learns_values_and_classes(frame, model, count):
-    training = {"steps": 300, "lr": 0.02, "engine": "batched"} if model is NET else None
+    training = {"steps": 300, "lr": 0.02, "engine": "module"} if model is NET else None
     spec = admitted(classes(frame, count) if count else frame, model=model, training=training).spec
     assert spec.task.metric() == ("error_rate" if count else "noisy_mse")
     (trial,) = run_job(Job(recipe=prepare(spec.recipe("arm", 3)), trials=((300, 0),)))

@@ -12,12 +12,9 @@ import numpy as np
 from nstar.plugins.faults import PluginError, blamed
 from nstar.plugins.importing import registered
 from nstar.plugins.registry import built_in
-from nstar.plugins.returning import dumps
 from nstar.plugins.signatures import arguments, global_generators_kept
 from nstar.spec.base import KindSection
 from nstar.spec.kinds import FromParameters, Plugged, section_parameter
-
-__all__ = ["Definition", "dumps", "global_seed"]
 
 
 class Definition:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from nstar.spec.plugins import EstimatorModel, PluginModule
 from nstar.trials import Recipe, TrialRecord
 
 WORKER_MODULES = ("nstar_services.executors.worker",)
-NETWORK_MODULES = (*WORKER_MODULES, "torch")
+NETWORK_MODULES = (*WORKER_MODULES, "nstar_workers.learner.modules")
 
 
 class WorkerRequest(NamedTuple):
@@ -49,9 +48,9 @@ def request(
 
 
 def _modules(recipe: Recipe) -> tuple[str, ...]:
-    if isinstance(recipe.model, PluginModule):
+    if recipe.engine == "module":
         # torch.optim imports this on first use, and it takes as long as the rest of torch.
         return (*NETWORK_MODULES, "torch._dynamo")
-    if isinstance(recipe.model, EstimatorModel):
+    if recipe.engine == "estimator":
         return (*WORKER_MODULES, "sklearn.base")
     return NETWORK_MODULES if recipe.training.gradient_trained else WORKER_MODULES

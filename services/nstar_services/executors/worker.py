@@ -16,7 +16,7 @@ from nstar_services.executors.messages import WorkerReply
 from nstar_workers import jobs
 from nstar_workers.datasets import Dataset
 
-_LIBRARIES = ("nstar", "numpy", "scipy", "numba", "llvmlite", "torch", "triton", "sklearn")
+_LIBRARIES = ("nstar", "numpy", "scipy", "llvmlite", "torch", "sklearn")
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 6000
 
 
@@ -60,8 +60,6 @@ def _has_cuda() -> bool:
 def _prepare(recipe: Recipe, code: Sequence[str]) -> WorkerReply:
     if recipe.device == "cpu" or _has_cuda():
         return WorkerReply(recipe=jobs.prepare(recipe, code))
-    if "cpu" not in recipe.model.devices(recipe.training):
-        raise NstarError("This engine needs a GPU, and torch cannot use the worker's.")
     return WorkerReply()
 
 

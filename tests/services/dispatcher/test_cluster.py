@@ -94,11 +94,16 @@ def test_auto_takes_a_gpu_and_records_where_trials_really_ran(cluster, lab):
 
     cluster.add_node(cpus=1, gpus=1)
     until(lambda: lab.store.figures().gpus == 1)
-    status = lab.run(tiny_spec(dims=[8]))
+    spec = tiny_spec(dims=[8], steps=10)
+    arm = spec["arms"]["cnn"]
+    spec["arms"]["torch"] = arm | {"training": arm["training"] | {"engine": "module"}}
+    status = lab.run(spec)
     assert status.state == "succeeded"
-    assert "GPUs for each worker: cnn: 1." in [e.message for e in lab.store.events(status.id)]
+    assert "GPUs for each worker: cnn: 0, torch: 1." in [
+        e.message for e in lab.store.events(status.id)
+    ]
     real = torch.cuda.is_available()
-    assert set(lab.store.table(status.id)["device"]) == {"cuda" if real else "cpu"}
+    assert set(lab.store.table(status.id)["device"]) == {"cpu", "cuda" if real else "cpu"}
     assert any("torch cannot use" in notice for notice in status.notices) != real
 
 

@@ -1,1 +1,1 @@
-"""Engines that train many small networks at once."""
+"""What trains modules. Both engines implement :mod:`.interface`."""

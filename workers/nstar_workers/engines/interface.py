@@ -1,92 +1,145 @@
-"""What every engine for the built-in networks promises.
+"""What an engine is given, and what it promises.
 
-A step takes the batch's mean of ``min((clip(h, A) - y)**2, B**2) / 2``, adds ``penalty`` times the
-P-norm (whose subgradient at a zero block is zero), differentiates, clips as
-``torch.nn.utils.clip_grad_norm_`` does, and then steps as ``torch.optim.Adam`` or ``SGD`` does,
-weight decay included. Plain autograd in float64 is the reference for all of it.
-
-A net's result never depends on the nets trained beside it, even when those diverge. An engine
-that runs out of memory, on any device, raises ``MemoryError``.
+A step takes the batch's mean loss, adds ``penalty`` times the norm, differentiates, clips as
+``torch.nn.utils.clip_grad_norm_`` does, and steps with ``torch.optim``. The ordinary loop that does
+so, on one instance of the module, is the reference for every engine.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Protocol, Self
+import random
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from nstar.architecture import Architecture
+from nstar.spec.base import Device
 from nstar.spec.training import GradientTraining
 from nstar_workers.tasks.source import Floats, Samples
 
 Indices = NDArray[np.intp]
+LARGEST = 1e37
+"""torch refuses a setting that float32 cannot hold, and Adam's first step is ten times the rate."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Population:
-    """Nets of one architecture part-way through training. Every array has a row per net."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainSpec:
+    """A model, its loss and its training: all that the nets of one recipe share."""
 
-    params: Floats
-    """``[nets, parameter_count]``, float32."""
-    first_moment: Floats
-    """Adam's mean gradient, or SGD's momentum buffer."""
-    second_moment: Floats
-    lr: Floats
-    dataset: Indices
-    """Which data set each net learns from. The candidates of one trial are neighbours."""
-    n: Indices
-    """Each net learns from the first n samples of its data set."""
-    stopped: NDArray[np.bool_]
-    """Nets that have met ``stop_loss``, and no longer change."""
+    build: Callable[[], nn.Module]
+    loss: Callable[[Tensor, Tensor], Tensor]
+    training: GradientTraining
+    probe: Samples
+    """A batch to try the module on. Inputs have the type in which the module takes them."""
+    root_seed: int
+    device: Device = "cpu"
+    blamed: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Explains what the user's code raises. A traceback does not survive leaving its process."""
 
-    @classmethod
-    def start(cls, params: Floats, *, lr: Floats, dataset: Indices, n: Indices) -> Self:
-        return cls(
-            params=params,
-            first_moment=np.zeros_like(params),
-            second_moment=np.zeros_like(params),
-            lr=lr,
-            dataset=dataset,
-            n=n,
-            stopped=np.zeros(len(params), dtype=np.bool_),
+    @cached_property
+    def template(self) -> nn.Module:
+        """An instance to read, and never to run or change."""
+        return self.new_module(0)
+
+    def new_module(self, seed: int) -> nn.Module:
+        """The global generators are left as its construction leaves them."""
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed formats stack traces
+        return self.build().float()
+
+    def mean_loss(self, predicted: Tensor, y: Tensor) -> Tensor:
+        losses = self.loss(clipped(predicted.reshape(y.shape), self.training.output_bound), y)
+        if (bound := self.training.loss_bound) is not None:
+            losses = losses.clamp(max=min(bound * bound / 2, LARGEST))
+        return losses.mean()
+
+    def evaluations(self, outputs: Floats, y: Floats) -> list["Evaluation"]:
+        """For each row of outputs, of nets that have these labels in common."""
+        rows = torch.from_numpy(outputs).reshape(len(outputs), *y.shape)
+        labels, bounded = (
+            torch.tensor(y, dtype=rows.dtype),
+            clipped(rows, self.training.output_bound),
         )
+        losses = (self.mean_loss(row, labels).item() for row in rows)
+        return list(map(Evaluation, bounded.numpy(), losses))
 
-    def take(self, rows: Indices) -> Self:
-        return type(self)(**{f.name: getattr(self, f.name)[rows] for f in fields(self)})
+
+def clipped(outputs: Tensor, bound: float | None) -> Tensor:
+    return outputs if bound is None else outputs.clamp(-min(bound, LARGEST), min(bound, LARGEST))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
-    """A population after some steps, and ``[nets, checkpoints]`` readings taken on the way."""
+class ModelBatch:
+    """Nets to train. Every array has a row for each, and the nets of one trial are neighbours."""
 
-    population: Population
+    spec: TrainSpec
+    data: Sequence[Samples]
+    dataset: Indices
+    """Which of the data sets each net learns from."""
+    n: Indices
+    """It learns from the first n samples."""
+    lr: Floats
+    trial_seed: Indices
+    module_seed: Indices
+    params: Floats | None = None
+    """Where the nets of a ``FlatModule`` start. Others start as they are built."""
+
+    def new_module(self, net: int) -> nn.Module:
+        module = self.spec.new_module(int(self.module_seed[net]))
+        if self.params is not None:
+            nn.utils.vector_to_parameters(torch.tensor(self.params[net]), module.parameters())
+        return module
+
+
+class Readings(NamedTuple):
+    """Each is ``[nets, checkpoints]``."""
+
     loss: Floats
     """The mean batch loss, without the penalty, over the steps since the checkpoint before."""
     norm: Floats
-    """The P-norm at the checkpoint."""
+
+
+class Evaluation(NamedTuple):
+    predicted: Floats
+    """In evaluation mode, within ``output_bound``, and shaped as the labels are."""
+    loss: float
 
 
 class Engine(Protocol):
-    def train(
-        self,
-        architecture: Architecture,
-        training: GradientTraining,
-        population: Population,
-        data: Sequence[Samples],
-        *,
-        root_seed: int,
-        start: int,
-        checkpoints: Sequence[int],
-    ) -> Progress:
-        """Take steps ``start`` to ``checkpoints[-1] - 1``, leaving ``population`` as it is.
+    """Trains one :class:`ModelBatch`, whose rows ``nets`` are.
 
-        Batches and learning rates are those of :mod:`nstar_workers.engines.steps`. A net whose
-        loss at a checkpoint is at most ``stop_loss`` stops there; its later readings mean nothing.
-        Training in one call or in several, cut at checkpoints, gives the same result.
+    A net's result never depends on the nets of other trials, not even in its rounding.
+    """
+
+    def __init__(self, batch: ModelBatch) -> None: ...
+
+    @staticmethod
+    def most_nets(spec: TrainSpec) -> float:
+        """How many nets a batch should hold at most. Raises what the module raises in training."""
+
+    def advance(self, nets: Indices, start: int, checkpoints: Sequence[int]) -> Readings:
+        """Take steps ``start`` to ``checkpoints[-1] - 1``, as :mod:`.steps` lays them out.
+
+        A net whose loss at a checkpoint is at most ``stop_loss`` stays as it is there, and its
+        later readings mean nothing.
         """
 
-    def predict(
-        self, architecture: Architecture, params: Floats, inputs: Sequence[Floats], dataset: Indices
-    ) -> Floats:
-        """Unclipped outputs ``[nets, m]`` of net i on ``inputs[dataset[i]]``, each ``[m, d]``."""
+    def evaluate(self, nets: Indices, samples: Samples) -> list[Evaluation]:
+        """Each of the nets on the same samples."""
+
+    def parameters(self, nets: Indices) -> Floats:
+        """``[nets, parameters]``, in the order of ``module.parameters()``."""
+
+    def module(self, net: int) -> nn.Module:
+        """The net as it stands, on the CPU and in evaluation mode."""
+
+    def extras(self, net: int) -> dict[str, float]:
+        """Columns of the trials table that say how it was trained."""
+
+    def close(self) -> None:
+        """Free what the nets hold."""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nstar.architecture import Architecture, Layer
-from nstar.spec.networks import Network
+from nstar.spec.networks import NetworkSpec
 from nstar_workers.models._layers import activate, blocks, convolve
 from nstar_workers.tasks.source import Floats
 
@@ -17,7 +17,11 @@ STATE_BYTES = 2**22
 
 
 def initialise(
-    model: Network, architecture: Architecture, x: Floats, restarts: int, rng: np.random.Generator
+    model: NetworkSpec,
+    architecture: Architecture,
+    x: Floats,
+    restarts: int,
+    rng: np.random.Generator,
 ) -> Floats:
     """Float32 parameters ``[restarts, parameter_count]``, scaled on the training inputs ``x``.
 

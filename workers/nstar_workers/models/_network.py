@@ -8,7 +8,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from nstar.architecture import Architecture, Layer
+from nstar.spec.networks import Cnn, NetworkSpec
+from nstar_workers.models._flat import FlatModule
+from nstar_workers.models._initialisation import PROBE_SAMPLES, initialise
 from nstar_workers.models._layers import activate, convolve
+from nstar_workers.models._norms import layer_norms, operator_norm
+from nstar_workers.tasks.source import Floats
 
 
 class LocalLayer(nn.Module):
@@ -24,12 +29,16 @@ class LocalLayer(nn.Module):
         return activate(self.layer, convolve(self.layer, self.weight, state) + self.bias[..., None])
 
 
-class Network(nn.Module):
+class Network(FlatModule):
     """From ``(batch, d)`` to ``(batch,)``. Its parameters come in the architecture's flat order."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    probe_samples = PROBE_SAMPLES
+
+    def __init__(self, architecture: Architecture, spec: NetworkSpec | None = None) -> None:
+        """Its parameters are 0. ``spec`` says how :meth:`initial_parameters` draws them."""
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self._spec = architecture, spec or Cnn(kind="cnn")
+        self.norm_weights = [w for one in architecture.layers for w in (1, one.bias_weight)] + [1]
         self.layers = nn.Sequential(*map(LocalLayer, architecture.layers))
         features = architecture.readout.stop - architecture.readout.start
         self.head = nn.ParameterDict({"readout": torch.zeros(features)})
@@ -58,3 +67,14 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.readout @ self.features(x).T
+
+    def initial_parameters(self, x: Floats, count: int, rng: np.random.Generator) -> Floats:
+        return initialise(self._spec, self.architecture, x, count, rng)
+
+    def measure(self, params: Floats) -> dict[str, Floats]:
+        terms = layer_norms(self.architecture, params)
+        names = [*(f"norm_layer_{i}" for i in range(1, terms.shape[1])), "norm_readout"]
+        return dict(zip(names, terms.T, strict=True)) | {
+            "param_norm": terms.sum(axis=1),
+            "operator_norm": operator_norm(self.architecture, params),
+        }

@@ -1,28 +1,30 @@
 """The networks of Wang and Wu."""
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import nstar
-from nstar.spec.networks import Cnn, Fcn, Lcn
-from nstar.trials import Job, TrialRecord
+from nstar.spec.networks import Cnn, Fcn, Lcn, NetworkSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def _network(d: int, spec: NetworkSpec) -> "nn.Module":
+    from nstar_workers.models._network import Network
+
+    return Network(spec.architecture(d), spec)
 
 
 @nstar.model("cnn")
-def cnn(spec: Cnn) -> Callable[[Job], list[TrialRecord]]:
-    from nstar_workers.networks.learner import run
-
-    return run
+def cnn(d: int, spec: Cnn) -> "nn.Module":
+    return _network(d, spec)
 
 
 @nstar.model("lcn")
-def lcn(spec: Lcn) -> Callable[[Job], list[TrialRecord]]:
-    from nstar_workers.networks.learner import run
-
-    return run
+def lcn(d: int, spec: Lcn) -> "nn.Module":
+    return _network(d, spec)
 
 
 @nstar.model("fcn")
-def fcn(spec: Fcn) -> Callable[[Job], list[TrialRecord]]:
-    from nstar_workers.networks.learner import run
-
-    return run
+def fcn(d: int, spec: Fcn) -> "nn.Module":
+    return _network(d, spec)

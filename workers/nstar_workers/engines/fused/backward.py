@@ -6,15 +6,15 @@ the gradients of the stage's parameters, and leaves the same for the stage below
 
 from itertools import chain
 
-from nstar_workers.engines.fused.block import Block, Held, Place, Row, consecutive, summing
+from nstar_workers.engines.fused.block import Block, Place, RegisterCache, Row, consecutive, summing
 from nstar_workers.engines.fused.ir import Int, Pointer, Sums, Vector, dot
-from nstar_workers.engines.fused.plan import MOST_UNROLLED, ROW_TILE, Stage, even_tile
+from nstar_workers.engines.fused.layout import MOST_UNROLLED, ROW_TILE, Stage, even_tile
 
 
 def backward(block: Block, index: int) -> None:
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     with block.filters(stage) as position:
-        if index == 1 and block.plan.joined:
+        if index == 1 and block.layout.joined:
             _joined(block, position)
         elif index > 0 and stage.narrow:
             _narrow(block, index, position)
@@ -26,17 +26,17 @@ def backward(block: Block, index: int) -> None:
 
 
 def _through_activation(block: Block, index: int, gradient: Vector, kept: Vector) -> Vector:
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     if stage.squares:
         return gradient * (
-            kept if index == 0 and block.plan.joined else kept + kept
-        )  # see Plan.halved
+            kept if index == 0 and block.layout.joined else kept + kept
+        )  # see Layout.halved
     return (kept > 0.0).choose(gradient, 0.0) if stage.rectifies else gradient
 
 
 def _narrow(block: Block, index: int, position: Int) -> None:
     """Take the stage's inputs a few at a time, with all of its channels in registers."""
-    layer = block.plan.stages[index].layer
+    layer = block.layout.stages[index].layer
     room = block.registers - layer.channels - 2
     size = even_tile(layer.fan_in, room // layer.channels - 1)
     if layer.fan_in <= min(2 * size, MOST_UNROLLED):
@@ -74,12 +74,14 @@ def _units(
     block: Block, index: int, position: Int, start: Int, units: int, *, with_biases: bool
 ) -> None:
     """The gradients of some inputs and of the weights that read them, in one loop over the rows."""
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     weights = _outgoing(block, block.params, stage, position, start, units)
     weight_sums = _outgoing(block, block.grads, stage, position, start, units)
     bias_sums = _bias_sums(block, stage, position) if with_biases else []
     with summing(chain(*weight_sums, bias_sums)) as sums:
-        held = Held(chain(*weights), block.registers - len(sums) - stage.layer.channels - 3)
+        held = RegisterCache(
+            chain(*weights), block.registers - len(sums) - stage.layer.channels - 3
+        )
         with block.rows(stage, position, sums=sums) as (row,):
             gradients = _read_gradients(stage, row, sums, bias_sums)
             window = block.window(index, row, kept=True) + start
@@ -92,7 +94,7 @@ def _units(
 
 def _joined(block: Block, position: Int) -> None:
     """The first two layers at once: the gradients of the first one's units are never stored."""
-    first, second = (stage.layer for stage in block.plan.stages[:2])
+    first, second = (stage.layer for stage in block.layout.stages[:2])
     room = block.registers - 2 * second.channels - first.fan_in - 2
     size = even_tile(second.fan_in, room // (second.channels + first.fan_in + 1))
     for start in range(0, second.fan_in, size):
@@ -100,7 +102,7 @@ def _joined(block: Block, position: Int) -> None:
 
 
 def _first_units(block: Block, position: Int, units: range) -> None:
-    plan, stage, first = block.plan, block.plan.stages[1], block.plan.stages[0].layer
+    layout, stage, first = block.layout, block.layout.stages[1], block.layout.stages[0].layer
     weights = _outgoing(block, block.params, stage, position, units.start, len(units))
     weight_sums = _outgoing(block, block.grads, stage, position, units.start, len(units))
     own, own_sums = (
@@ -109,7 +111,7 @@ def _first_units(block: Block, position: Int, units: range) -> None:
     bias_sums = _bias_sums(block, stage, position) if units.start == 0 else []
     with summing(chain(*weight_sums, *own_sums, bias_sums)) as sums:
         room = block.registers - len(sums) - stage.layer.channels - first.fan_in - 3
-        held = Held(chain(*weights, *(own if plan.recomputed else [])), room)
+        held = RegisterCache(chain(*weights, *(own if layout.recomputed else [])), room)
         with block.rows(stage, position, sums=sums) as (row,):
             if units.start == 0:
                 block.prefetch(row, stage.layer.taps * first.taps)
@@ -119,7 +121,9 @@ def _first_units(block: Block, position: Int, units: range) -> None:
                 if u == 0 or unit % first.channels == 0:
                     inputs = block.first_inputs(row, unit)
                 kept = (
-                    block.first_unit(held.all(own[u]), inputs) if plan.recomputed else window[unit]
+                    block.first_unit(held.all(own[u]), inputs)
+                    if layout.recomputed
+                    else window[unit]
                 )
                 below = dot(None, held.all(weights[u]), gradients)
                 below = _through_activation(block, 0, below, kept)
@@ -134,7 +138,7 @@ def _add(sums: Sums, places: list[Place], values: list[Vector], factor: Vector) 
 
 
 def _biases(block: Block, index: int, position: Int) -> None:
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     biases = block.filter(block.grads, stage, position).biases
     if biases is None:
         return
@@ -151,7 +155,7 @@ def _biases(block: Block, index: int, position: Int) -> None:
 
 def _weights(block: Block, index: int, position: Int) -> None:
     """The product of gradients and inputs, tile by tile. The smaller of the two stays in cache."""
-    code, layer = block.code, block.plan.stages[index].layer
+    code, layer = block.code, block.layout.stages[index].layer
     depth = even_tile(layer.fan_in, 4 if block.registers == 32 else 3)
     width = even_tile(layer.channels, (block.registers - 1) // depth - 1)
     if layer.fan_in > layer.channels:
@@ -167,7 +171,7 @@ def _weights(block: Block, index: int, position: Int) -> None:
 def _weight_tile(
     block: Block, index: int, position: Int, channels: tuple[Int, int], inputs: tuple[Int, int]
 ) -> None:
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     (channel, width), (unit, depth), fan_in = channels, inputs, stage.layer.fan_in
     corner = block.filter(block.grads, stage, position).weights + channel * fan_in + unit
     places = [[(corner, c * fan_in + u) for u in range(depth)] for c in range(width)]
@@ -182,7 +186,7 @@ def _weight_tile(
 
 
 def _inputs(block: Block, index: int, position: Int) -> None:
-    code, stage = block.code, block.plan.stages[index]
+    code, stage = block.code, block.layout.stages[index]
     layer = stage.layer
     height = block.row_tile(stage, ROW_TILE)
     depth = even_tile(layer.fan_in, (block.registers - 4) // height - 1)

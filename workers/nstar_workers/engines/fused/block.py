@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nstar_workers.engines.fused.ir import Code, Index, Int, Pointer, Sums, Vector, dot
-from nstar_workers.engines.fused.plan import LINE, Plan, Stage
+from nstar_workers.engines.fused.layout import LINE, Layout, Stage
 
 PASS_PARAMETERS = "ptr %params, ptr %grads, ptr %records, ptr %inputs, i64 %count, i64 %part"
 Place = tuple[Pointer, int]
@@ -33,7 +33,7 @@ class Filter:
     biases: Pointer | None
 
 
-class Held:
+class RegisterCache:
     """Parameters as a loop reads them: some from registers, and the others from memory."""
 
     def __init__(self, places: Iterable[Place], room: int) -> None:
@@ -50,8 +50,8 @@ class Held:
 class Block:
     """The arguments of a pass. ``%inputs`` holds the address of each sample's inputs."""
 
-    def __init__(self, code: Code, plan: Plan, columns: int) -> None:
-        self.code, self.plan, self.columns = code, plan, columns
+    def __init__(self, code: Code, layout: Layout, columns: int) -> None:
+        self.code, self.layout, self.columns = code, layout, columns
         self.registers = code.cpu.registers
         self.params = Pointer(code, "%params", code.lanes)
         self.grads = Pointer(code, "%grads", code.lanes)
@@ -66,7 +66,7 @@ class Block:
 
     def incoming(self, array: Pointer, position: Int, units: range) -> list[list[Place]]:
         """For some inputs of the second layer: the weights, and then the bias, that make each."""
-        first, second = self.plan.stages[:2]
+        first, second = self.layout.stages[:2]
         layer, start = first.layer, self.filter(array, first, position * second.layer.taps)
         assert start.biases is not None
         return [
@@ -76,31 +76,31 @@ class Block:
 
     def first_inputs(self, row: Row, unit: int) -> list[Vector]:
         """The inputs behind one input of the second layer."""
-        first, second = (stage.layer for stage in self.plan.stages[:2])
+        first, second = (stage.layer for stage in self.layout.stages[:2])
         window = row.x + (row.position * second.taps + unit // first.channels) * first.taps
         return [window[j] for j in range(first.taps)]
 
     def first_unit(self, parameters: list[Vector], inputs: list[Vector]) -> Vector:
-        return rectified(self.plan.stages[0], dot(parameters[-1], parameters[:-1], inputs))
+        return rectified(self.layout.stages[0], dot(parameters[-1], parameters[:-1], inputs))
 
     def window(self, index: int, row: Row, *, kept: bool = False) -> Pointer:
         """Where the inputs of stage ``index`` lie, or what was kept of them."""
-        start = row.position * self.plan.stages[index].layer.fan_in
+        start = row.position * self.layout.stages[index].layer.fan_in
         if index == 0:
             return row.x + start
-        below = self.plan.stages[index - 1]
+        below = self.layout.stages[index - 1]
         return row.record + start + (below.kept if kept else below.outputs)
 
     def as_input(self, index: int, stored: Vector) -> Vector:
         if index == 0:
             return stored
-        below = self.plan.stages[index - 1]
+        below = self.layout.stages[index - 1]
         return stored * stored if below.squares and below.outputs == below.kept else stored
 
     def row_tile(self, stage: Stage, most: int) -> int:
         """The most rows, up to ``most``, that can be taken together."""
         sizes = range(1, max(most, 1) + 1)
-        return max(s for s in sizes if stage.repeats % s == 0 or self.plan.block % s == 0)
+        return max(s for s in sizes if stage.repeats % s == 0 or self.layout.block % s == 0)
 
     @contextmanager
     def filters(self, stage: Stage) -> Iterator[Int]:
@@ -120,19 +120,19 @@ class Block:
         """
         samples, positions = (1, tile) if stage.repeats % tile == 0 else (tile, 1)
         with self.code.loop(self.count, sums, step=samples) as first:
-            records = self.records + first * self.plan.record
+            records = self.records + first * self.layout.record
             inputs = [self.inputs(first + s) for s in range(samples)]
             with self.code.loop(stage.repeats, sums, step=positions) as repeat:
                 start = position + repeat
                 yield [
-                    Row(first + s, start + p, records + s * self.plan.record, inputs[s])
+                    Row(first + s, start + p, records + s * self.layout.record, inputs[s])
                     for s in range(samples)
                     for p in range(positions)
                 ]
 
     def prefetch(self, row: Row, size: int) -> None:
         """Ask for the ``size`` inputs under the same row of the next block."""
-        ahead = self.inputs(row.sample + self.plan.block) + row.position * size
+        ahead = self.inputs(row.sample + self.layout.block) + row.position * size
         for offset in range(0, size, LINE // self.columns):
             (ahead + offset).prefetch()
 

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from torch import nn
 
-from nstar.architecture import Architecture
-from nstar.errors import InputError
 from nstar.settings import load_settings
-from nstar.spec.base import Device
-from nstar.spec.training import GradientTraining
 from nstar_workers.engines.fused.compiler import load
 from nstar_workers.engines.fused.cpu import Cpu, host
-from nstar_workers.engines.fused.descent import descent_module
-from nstar_workers.engines.fused.lanes import aligned, seatings
+from nstar_workers.engines.fused.lanes import aligned, assign_lanes
+from nstar_workers.engines.fused.layout import layout_of
 from nstar_workers.engines.fused.network import gradient_module, input_stride, prediction_module
-from nstar_workers.engines.fused.pack import Course, Pack, tables
-from nstar_workers.engines.fused.plan import plan
-from nstar_workers.engines.interface import Indices, Population, Progress
+from nstar_workers.engines.fused.optimizer import optimizer_module
+from nstar_workers.engines.fused.pack import Pack, TrainConfig, tables
+from nstar_workers.engines.interface import Evaluation, Indices, ModelBatch, Readings, TrainSpec
+from nstar_workers.models._network import Network
 from nstar_workers.tasks.source import Floats, Samples
 
 REGROUP_EVERY = 4
@@ -30,103 +28,103 @@ PREDICTED_FLOATS = 2**18
 class FusedEngine:
     """Trains strided CNNs and LCNs, and FCNs, with one net on each lane of the CPU's vectors."""
 
-    def __init__(self, device: Device = "cpu", *, cpu: Cpu | None = None) -> None:
-        """It runs on the CPU whatever the worker's ``device``; ``cpu`` can narrow the host's."""
-        self.cpu = cpu or host()
-        self._folder = load_settings().cache_folder
-
-    def train(
-        self,
-        architecture: Architecture,
-        training: GradientTraining,
-        population: Population,
-        data: Sequence[Samples],
-        *,
-        root_seed: int,
-        start: int,
-        checkpoints: Sequence[int],
-    ) -> Progress:
-        spans = list(pairwise([start, *checkpoints]))
-        _check_nets(architecture, population.params)
-        _check_course(architecture, training, population, data, spans)
-        layout = plan(architecture, self.cpu.registers)
-        course = Course(
+    def __init__(self, batch: ModelBatch, cpu: Cpu | None = None) -> None:
+        """``cpu`` can narrow the host's."""
+        self._batch, self._cpu, self._folder = batch, cpu or host(), load_settings().cache_folder
+        module, training = batch.spec.template, batch.spec.training
+        if not (isinstance(module, Network) and module.architecture.strided):
+            raise ValueError("The fused engine trains only built-in networks with stride.")
+        self._architecture = architecture = module.architecture
+        # Compiled code checks no bounds, so everything that it will index is checked here.
+        if batch.params is None or batch.params.shape[1:] != (architecture.parameter_count,):
+            raise ValueError(f"Each net must have {architecture.parameter_count} parameters.")
+        for index, n in set(zip(batch.dataset.tolist(), batch.n.tolist(), strict=True)):
+            x, y = batch.data[index]
+            if n < 1 or x[:n].shape != (n, architecture.d) or y[:n].shape != (n,):
+                raise ValueError(f"Data set {index} does not hold {n} samples of this size.")
+        self.state = np.zeros((3, *batch.params.shape), dtype=np.float32)
+        """The parameters and the optimiser's two moments, with a row for each net."""
+        self.state[0] = batch.params
+        self._config = TrainConfig(
             architecture=architecture,
-            training=training,
-            plan=layout,
-            root_seed=root_seed,
-            descent=load(self._folder, descent_module, self.cpu),
+            layout=layout_of(architecture, self._cpu.registers),
+            optimizer=load(self._folder, optimizer_module, self._cpu),
             tables=tables(architecture, training),
         )
-        trained = population.take(np.arange(len(population.params)))
-        loss, norm = np.zeros((2, len(trained.params), len(spans)), dtype=np.float32)
-        progress = Progress(population=trained, loss=loss, norm=norm)
-        waiting: defaultdict[int, list[Indices]] = defaultdict(list)
-        waiting[0].append(np.flatnonzero(~trained.stopped))
-        for first in range(len(spans)):
-            if first not in waiting:
-                continue
-            ready = np.concatenate(waiting[first])
-            for seating in seatings(trained, ready, self.cpu.lanes, training.batch_size):
-                columns = seating.shape[1]
-                gradient = load(self._folder, gradient_module, self.cpu, architecture, columns)
-                pack = Pack(course, gradient, trained, seating, data)
-                reached, nets = _run(pack, progress, spans, first, training.stop_loss)
-                waiting[reached].append(nets)
-                del pack  # before the next one copies its data
-        return progress
 
-    def predict(
-        self, architecture: Architecture, params: Floats, inputs: Sequence[Floats], dataset: Indices
-    ) -> Floats:
+    @staticmethod
+    def most_nets(spec: TrainSpec) -> float:
+        return np.inf
+
+    def advance(self, nets: Indices, start: int, checkpoints: Sequence[int]) -> Readings:
+        spans, steps = list(pairwise([start, *checkpoints])), self._batch.spec.training.steps
+        if not all(0 <= first < stop <= steps for first, stop in spans):
+            raise ValueError(f"Checkpoints must rise from the start to at most {steps}.")
+        readings = np.zeros((2, len(self._batch.n), len(spans)), dtype=np.float32)
+        waiting: defaultdict[int, list[Indices]] = defaultdict(list, {0: [nets]})
+        for first in filter(waiting.__contains__, range(len(spans))):
+            ready = np.concatenate(waiting[first])
+            for assignment in assign_lanes(self._batch, ready, self._cpu.lanes):
+                reached, left = self._run(assignment, readings, spans, first)
+                waiting[reached].append(left)
+        return Readings(*readings[:, nets])
+
+    def _run(
+        self, assignment: Indices, readings: Floats, spans: Sequence[tuple[int, int]], first: int
+    ) -> tuple[int, Indices]:
+        """Train a pack until the end, or until it is half empty. Says where, and who is left."""
+        shape = self._architecture, assignment.shape[1]
+        gradient = load(self._folder, gradient_module, self._cpu, *shape)
+        pack = Pack(self._config, gradient, self._batch, self.state, assignment)
+        live = np.zeros(len(pack.nets), dtype=np.bool_)
+        live[np.unique(pack.nets, return_index=True)[1]] = True
+        filled, stop_loss = live.sum(), self._batch.spec.training.stop_loss
+        for index in range(first, len(spans)):
+            loss, _ = readings[:, pack.nets, index] = pack.advance(*spans[index])
+            if stop_loss is None:
+                continue
+            met = live & (loss <= np.float64(stop_loss))
+            pack.save(self.state, met)
+            live &= ~met
+            if not live.any() or ((index + 1) % REGROUP_EVERY == 0 and 2 * live.sum() <= filled):
+                break
+        pack.save(self.state, live)
+        return index + 1, pack.nets[live]
+
+    def evaluate(self, nets: Indices, samples: Samples) -> list[Evaluation]:
+        outputs = self._predict(self.state[0, nets], samples.x)
+        return self._batch.spec.evaluations(outputs, samples.y)
+
+    def _predict(self, params: Floats, inputs: Floats) -> Floats:
         # Here the lanes hold samples, and one net fills them all: few nets are ever tested.
-        _check_nets(architecture, params)
-        lanes, d, layout = self.cpu.lanes, architecture.d, plan(architecture, self.cpu.registers)
-        m = len(inputs[0]) if len(inputs) else 0
-        if any(inputs[i].shape != (m, d) for i in dataset):
-            raise ValueError(f"Every set of inputs must have the shape {(m, d)}.")
-        forward = load(self._folder, prediction_module, self.cpu, architecture)
-        total = -(-m // lanes)
-        step = max(layout.block, PREDICTED_FLOATS // (d * lanes))
-        x = aligned(min(step, total), input_stride(d, lanes))
+        architecture, layout, lanes = self._architecture, self._config.layout, self._cpu.lanes
+        if inputs.shape[1:] != (architecture.d,):
+            raise ValueError(f"Each input must have the shape {(architecture.d,)}.")
+        forward = load(self._folder, prediction_module, self._cpu, architecture)
+        total = -(-len(inputs) // lanes)
+        step = max(layout.block, PREDICTED_FLOATS // (architecture.d * lanes))
+        x = aligned(min(step, total), input_stride(architecture.d, lanes))
         net = aligned(architecture.parameter_count, lanes)
         records = aligned(layout.block * layout.record, lanes)
         outputs = aligned(len(params), total * lanes)
-        for index in np.unique(dataset):
-            for first in range(0, total, step):
-                count = _transpose(inputs[index][first * lanes : (first + step) * lanes], x, lanes)
-                for row in np.flatnonzero(dataset == index):
-                    net[:] = params[row, :, None]
-                    arrays = (net, records, x, outputs[row, first * lanes :])
-                    forward(*(array.ctypes.data for array in arrays), count)
-        return outputs[:, :m]
+        for first in range(0, total, step):
+            count = _transpose(inputs[first * lanes : (first + step) * lanes], x, lanes)
+            for own, into in zip(params, outputs, strict=True):
+                net[:] = own[:, None]
+                forward(*(a.ctypes.data for a in (net, records, x, into[first * lanes :])), count)
+        return outputs[:, : len(inputs)]
 
+    def parameters(self, nets: Indices) -> Floats:
+        return self.state[0, nets]
 
-def _run(
-    pack: Pack,
-    progress: Progress,
-    spans: Sequence[tuple[int, int]],
-    first: int,
-    stop_loss: float | None,
-) -> tuple[int, Indices]:
-    """Train until the end, or until the pack is half empty. Returns where, and the nets left."""
-    population, nets = progress.population, pack.nets
-    live = np.zeros(len(nets), dtype=np.bool_)
-    live[np.unique(nets, return_index=True)[1]] = True
-    seated = live.sum()
-    for index in range(first, len(spans)):
-        loss, norm = pack.advance(*spans[index])
-        progress.loss[nets, index], progress.norm[nets, index] = loss, norm
-        if stop_loss is None:
-            continue
-        met = live & (loss <= np.float64(stop_loss))
-        pack.save(population, met)
-        population.stopped[nets[met]] = True
-        live &= ~met
-        if not live.any() or ((index + 1) % REGROUP_EVERY == 0 and 2 * live.sum() <= seated):
-            break
-    pack.save(population, live)
-    return index + 1, nets[live]
+    def module(self, net: int) -> nn.Module:
+        return Network(self._architecture).load(self.state[0, net]).eval()
+
+    def extras(self, net: int) -> dict[str, float]:
+        return {}
+
+    def close(self) -> None:
+        pass
 
 
 def _transpose(samples: Floats, rows: Floats, lanes: int) -> int:
@@ -137,32 +135,3 @@ def _transpose(samples: Floats, rows: Floats, lanes: int) -> int:
     if left:
         vectors[whole, :, :left] = samples[whole * lanes :].T
     return whole + bool(left)
-
-
-# Compiled code checks no bounds, so everything that it will index is checked here.
-def _check_nets(architecture: Architecture, params: Floats) -> None:
-    if not architecture.strided:
-        raise InputError("The fused engine needs downsample: stride. Use engine: batched.")
-    if params.shape[1:] != (architecture.parameter_count,):
-        raise ValueError(f"Each net must have {architecture.parameter_count} parameters.")
-
-
-def _check_course(
-    architecture: Architecture,
-    training: GradientTraining,
-    population: Population,
-    data: Sequence[Samples],
-    spans: Sequence[tuple[int, int]],
-) -> None:
-    if not all(0 <= start < stop <= training.steps for start, stop in spans):
-        raise ValueError(f"Checkpoints must rise from the start to at most {training.steps}.")
-    if (
-        not population.params.shape
-        == population.first_moment.shape
-        == population.second_moment.shape
-    ):
-        raise ValueError("The moments must have the shape of the parameters.")
-    for index, n in set(zip(population.dataset.tolist(), population.n.tolist(), strict=True)):
-        x, y = data[index].x, data[index].y
-        if n < 1 or x[:n].shape != (n, architecture.d) or y[:n].shape != (n,):
-            raise ValueError(f"Data set {index} does not hold {n} samples with d={architecture.d}.")

@@ -6,14 +6,14 @@ from itertools import chain
 from nstar_workers.engines.fused.block import (
     Block,
     Filter,
-    Held,
     Place,
+    RegisterCache,
     Row,
     consecutive,
     rectified,
 )
 from nstar_workers.engines.fused.ir import Int, Pointer, Sums, Vector
-from nstar_workers.engines.fused.plan import ROW_TILE, Stage, even_tile
+from nstar_workers.engines.fused.layout import ROW_TILE, Stage, even_tile
 
 CHUNK = 32
 """A long fan-in is cut into chunks, whose weights stay in the cache while the samples pass."""
@@ -22,9 +22,9 @@ LONGEST_UNROLLED = 8
 
 
 def forward(block: Block, index: int, *, keep_first: bool) -> None:
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     with block.filters(stage) as position:
-        if index == 1 and block.plan.joined:
+        if index == 1 and block.layout.joined:
             _joined(block, position, keep_first)
         elif stage.layer.fan_in <= LONGEST_WHOLE:
             _whole(block, index, position)
@@ -38,7 +38,9 @@ def _tile(block: Block, stage: Stage) -> tuple[int, int]:
     return rows, even_tile(stage.layer.channels, (block.registers - 4) // rows - 1)
 
 
-def _start(block: Block, held: Held, biases: list[Place], rows: int, channels: int) -> Sums:
+def _start(
+    block: Block, held: RegisterCache, biases: list[Place], rows: int, channels: int
+) -> Sums:
     values = held.all(biases) or [block.code.constant(0.0)] * channels
     return {(r, c): values[c] for r in range(rows) for c in range(channels)}
 
@@ -53,7 +55,7 @@ def _contract(
     block: Block, index: int, sums: Sums, windows: list[Pointer], weights: Pointer, length: int
 ) -> None:
     """Add ``length`` terms to each sum, in a loop."""
-    fan_in = block.plan.stages[index].layer.fan_in
+    fan_in = block.layout.stages[index].layer.fan_in
     with block.code.loop(length, sums) as k:
         inputs = [block.as_input(index, window[k]) for window in windows]
         column, channels = weights + k, len(sums) // len(windows)
@@ -74,7 +76,7 @@ def _from_channel(own: Filter, channel: Int, fan_in: int) -> Filter:
 
 
 def _whole(block: Block, index: int, position: Int) -> None:
-    stage = block.plan.stages[index]
+    stage = block.layout.stages[index]
     fan_in, (height, width) = stage.layer.fan_in, _tile(block, stage)
     own = block.filter(block.params, stage, position)
     for channel, channels in block.code.tiles(stage.layer.channels, width):
@@ -82,7 +84,7 @@ def _whole(block: Block, index: int, position: Int) -> None:
         biases = consecutive(part.biases, channels)
         unrolled = fan_in <= LONGEST_UNROLLED
         weights = consecutive(part.weights, channels * fan_in) if unrolled else []
-        held = Held(weights, block.registers - height * (channels + 1) - 3)
+        held = RegisterCache(weights, block.registers - height * (channels + 1) - 3)
         with block.rows(stage, position, height) as rows:
             sums = _start(block, held, biases, height, channels)
             windows = [block.window(index, row) for row in rows]
@@ -97,7 +99,7 @@ def _whole(block: Block, index: int, position: Int) -> None:
 
 
 def _chunked(block: Block, index: int, position: Int) -> None:
-    code, stage = block.code, block.plan.stages[index]
+    code, stage = block.code, block.layout.stages[index]
     layer, (height, width) = stage.layer, _tile(block, stage)
     own = block.filter(block.params, stage, position)
     with block.rows(stage, position) as (row,), code.loop(layer.channels) as channel:
@@ -118,7 +120,7 @@ def _chunked(block: Block, index: int, position: Int) -> None:
 
 def _joined(block: Block, position: Int, keep_first: bool) -> None:
     """The first two layers at once: each unit of the first goes straight into the second's sums."""
-    first, stage = block.plan.stages[:2]
+    first, stage = block.layout.stages[:2]
     fan_in, channels = stage.layer.fan_in, stage.layer.channels
     per_row = channels + first.layer.fan_in + 1
     height = block.row_tile(stage, min(ROW_TILE, (block.registers - 6) // per_row))
@@ -126,7 +128,7 @@ def _joined(block: Block, position: Int, keep_first: bool) -> None:
     units = block.incoming(block.params, position, range(fan_in))
     weights = consecutive(own.weights, channels * fan_in)
     room = block.registers - height * per_row - first.layer.fan_in - 5
-    held = Held(chain(*units, weights), room)
+    held = RegisterCache(chain(*units, weights), room)
     with block.rows(stage, position, height) as rows:
         sums = _start(block, held, consecutive(own.biases, channels), height, channels)
         for k, unit in enumerate(units):

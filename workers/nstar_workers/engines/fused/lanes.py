@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nstar_workers.engines.fused.layout import LINE
 from nstar_workers.engines.fused.network import input_stride
-from nstar_workers.engines.fused.plan import LINE
-from nstar_workers.engines.interface import Indices, Population
+from nstar_workers.engines.interface import Indices, ModelBatch
 from nstar_workers.tasks.source import Floats
 
 _SLAB = 2**16
@@ -21,32 +21,32 @@ def aligned(rows: int, width: int) -> Floats:
     return spare[start : start + rows * width].reshape(rows, width)
 
 
-def seatings(population: Population, nets: Indices, lanes: int, batch: int) -> Iterator[Indices]:
+def assign_lanes(batch: ModelBatch, nets: Indices, lanes: int) -> Iterator[Indices]:
     """Split ``nets`` into packs, each given as the net on every lane: ``[lanes / c, c]``.
 
     The nets of a column read the same samples, so only c copies of the inputs are needed. Nets of
     one n fill whole packs. What is left of several n shares a pack, if their batches are full.
     """
     mixed, mixed_sharing = nets[:0], lanes
-    for n in np.unique(population.n[nets]):
-        cohort = nets[population.n[nets] == n]
-        cohort = cohort[np.argsort(population.dataset[cohort], kind="stable")]
-        _, sizes = np.unique(population.dataset[cohort], return_counts=True)
+    for n in np.unique(batch.n[nets]):
+        group = nets[batch.n[nets] == n]
+        group = group[np.argsort(batch.dataset[group], kind="stable")]
+        _, sizes = np.unique(batch.dataset[group], return_counts=True)
         sharing = math.gcd(lanes, *sizes.tolist())
-        for start in range(0, len(cohort), lanes):
-            pack = cohort[start : start + lanes]
-            if len(pack) == lanes or n <= batch:
-                yield _seated(pack, lanes, sharing)
+        for start in range(0, len(group), lanes):
+            pack = group[start : start + lanes]
+            if len(pack) == lanes or n <= batch.spec.training.batch_size:
+                yield _filled(pack, lanes, sharing)
             elif len(mixed) + len(pack) <= lanes:
                 mixed, mixed_sharing = np.append(mixed, pack), math.gcd(mixed_sharing, sharing)
             else:
-                yield _seated(mixed, lanes, mixed_sharing)
+                yield _filled(mixed, lanes, mixed_sharing)
                 mixed, mixed_sharing = pack, sharing
     if len(mixed):
-        yield _seated(mixed, lanes, mixed_sharing)
+        yield _filled(mixed, lanes, mixed_sharing)
 
 
-def _seated(nets: Indices, lanes: int, sharing: int) -> Indices:
+def _filled(nets: Indices, lanes: int, sharing: int) -> Indices:
     """Spare lanes repeat the first nets."""
     return np.resize(nets, lanes).reshape(-1, sharing).T
 

@@ -10,7 +10,7 @@ from nstar_workers.engines.fused.block import PASS_PARAMETERS, Block
 from nstar_workers.engines.fused.cpu import Cpu
 from nstar_workers.engines.fused.forward import forward
 from nstar_workers.engines.fused.ir import Code, Index, Int, Pointer, Sums
-from nstar_workers.engines.fused.plan import LINE, plan
+from nstar_workers.engines.fused.layout import LINE, layout_of
 
 GRADIENT_PARAMETERS = (
     "ptr %params, ptr %grads, ptr %records, ptr %x, ptr %y, ptr %order, i64 %batch, "
@@ -31,8 +31,8 @@ def gradient_module(cpu: Cpu, architecture: Architecture, columns: int) -> Code:
     ``reach`` entries of ``order``.
     """
     code = Code(cpu)
-    block = Block(code, plan(architecture, cpu.registers), columns)
-    indices = _define_forward(block, keep_first=not block.plan.recomputed)
+    block = Block(code, layout_of(architecture, cpu.registers), columns)
+    indices = _define_forward(block, keep_first=not block.layout.recomputed)
     for index in indices:
         with code.function(f"backward{index}", PASS_PARAMETERS, private=True):
             backward(block, index)
@@ -51,7 +51,7 @@ def gradient_module(cpu: Cpu, architecture: Architecture, columns: int) -> Code:
 def prediction_module(cpu: Cpu, architecture: Architecture) -> Code:
     """``main`` stores a vector of outputs for each of ``total`` rows of inputs."""
     code = Code(cpu)
-    block = Block(code, plan(architecture, cpu.registers), cpu.lanes)
+    block = Block(code, layout_of(architecture, cpu.registers), cpu.lanes)
     indices = _define_forward(block, keep_first=False)
     parameters = "ptr %params, ptr %records, ptr %x, ptr %outputs, i64 %total"
     with (
@@ -61,14 +61,14 @@ def prediction_module(cpu: Cpu, architecture: Architecture) -> Code:
     ):
         _point_at_inputs(block, architecture.d, first, None, Index(code, "%total"))
         _run_passes(block, "forward", indices, grads="null")
-        with block.rows(block.plan.stages[-1], 0) as (row,):
+        with block.rows(block.layout.stages[-1], 0) as (row,):
             outputs = Pointer(code, "%outputs", code.lanes)
-            outputs[first + row.sample] = row.kept(block.plan.stages[-1])[0]
+            outputs[first + row.sample] = row.kept(block.layout.stages[-1])[0]
     return code
 
 
 def _define_forward(block: Block, *, keep_first: bool) -> range:
-    indices = range(block.plan.joined, len(block.plan.stages))
+    indices = range(block.layout.joined, len(block.layout.stages))
     for index in indices:
         with block.code.function(f"forward{index}", PASS_PARAMETERS, private=True):
             forward(block, index, keep_first=keep_first)
@@ -77,7 +77,7 @@ def _define_forward(block: Block, *, keep_first: bool) -> range:
 
 def _run_passes(block: Block, direction: str, indices: range, *, grads: str = "%grads") -> None:
     code = block.code
-    for parts, group in groupby(indices, key=lambda index: block.plan.stages[index].parts):
+    for parts, group in groupby(indices, key=lambda index: block.layout.stages[index].parts):
         with code.loop(parts) as part:
             arguments = PASS_PARAMETERS.replace("%grads", grads).replace(
                 "%part", code.integer(part)
@@ -88,7 +88,7 @@ def _run_passes(block: Block, direction: str, indices: range, *, grads: str = "%
 
 @contextmanager
 def _blocks(block: Block, total: Index, sums: Sums) -> Iterator[Int]:
-    code, size = block.code, block.plan.block
+    code, size = block.code, block.layout.block
     code.emit(f"%inputs = alloca ptr, i64 {2 * size}")
     with code.loop(total, sums, step=size) as first:
         code.emit(f"%count = add i64 0, {code.integer((total - first).at_most(size))}")
@@ -98,7 +98,7 @@ def _blocks(block: Block, total: Index, sums: Sums) -> Iterator[Int]:
 def _point_at_inputs(block: Block, d: int, first: Int, order: str | None, reach: Index) -> None:
     """Fill ``%inputs`` for this block and, to be prefetched, the next. Every slot is valid."""
     code = block.code
-    with code.loop(2 * block.plan.block) as slot:
+    with code.loop(2 * block.layout.block) as slot:
         place = (reach - 1).at_most(first + slot)
         sample = code.read_index(order, place) if order else place
         x = Pointer(code, "%x", 1) + sample * input_stride(d, block.columns)
@@ -109,7 +109,7 @@ def _point_at_inputs(block: Block, d: int, first: Int, order: str | None, reach:
 
 def _errors(block: Block, first: Int, bounds: Pointer, sums: Sums) -> None:
     """Replace each output by the loss's derivative there."""
-    code, readout = block.code, block.plan.stages[-1]
+    code, readout = block.code, block.layout.stages[-1]
     most_output, most_square, weight = bounds[0], bounds[1], bounds[2]
     least_output = -most_output
     with block.rows(readout, 0, sums=sums) as (row,):

@@ -1,7 +1,6 @@
 """One vector's worth of nets in training."""
 
 import ctypes
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,27 +10,25 @@ from nstar.architecture import Architecture
 from nstar.spec.training import GradientTraining
 from nstar_workers.engines import steps
 from nstar_workers.engines.fused.compiler import Compiled
-from nstar_workers.engines.fused.descent import Arguments
 from nstar_workers.engines.fused.feed import Feed
 from nstar_workers.engines.fused.lanes import aligned, on_lanes
-from nstar_workers.engines.fused.plan import Plan
-from nstar_workers.engines.interface import Indices, Population
-from nstar_workers.tasks.source import Floats, Samples
+from nstar_workers.engines.fused.layout import Layout
+from nstar_workers.engines.fused.optimizer import Arguments
+from nstar_workers.engines.interface import Indices, ModelBatch
+from nstar_workers.tasks.source import Floats
 
 MULTIPLY_ADDS_PER_CALL = 10**8
 """About a tenth of a second. Python can only be interrupted between compiled calls."""
-_STATE = ("params", "first_moment", "second_moment")
+STATE = ("params", "first_moment", "second_moment")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
-    """What all packs of one call have in common."""
+class TrainConfig:
+    """What all packs of one batch have in common."""
 
     architecture: Architecture
-    training: GradientTraining
-    plan: Plan
-    root_seed: int
-    descent: Compiled
+    layout: Layout
+    optimizer: Compiled
     tables: dict[str, NDArray[np.generic]]
 
 
@@ -62,32 +59,32 @@ def _floats(*values: float) -> Floats:
 
 
 class Pack:
-    """The nets ``seating.ravel()`` of a population, one on each lane."""
+    """The nets ``assignment.ravel()`` of a batch, one on each lane."""
 
     def __init__(
         self,
-        course: Course,
+        config: TrainConfig,
         gradient: Compiled,
-        population: Population,
-        seating: Indices,
-        data: Sequence[Samples],
+        batch: ModelBatch,
+        state: Floats,
+        assignment: Indices,
     ) -> None:
-        self.nets = seating.ravel()
-        training, plan, lanes = course.training, course.plan, seating.size
-        feed = Feed(training, course.root_seed, population, seating, data)
+        self.nets = assignment.ravel()
+        training, layout, lanes = batch.spec.training, config.layout, assignment.size
+        feed = Feed(batch, assignment)
         # Compiled code is given bare addresses, so their owners must live as long as the pack.
-        self._course, self._gradient, self._feed = course, gradient, feed
+        self._config, self._gradient, self._feed = config, gradient, feed
         loss_bound = training.loss_bound or np.inf
         self._readings = aligned(5, lanes)
         self._readings[4] = 1
-        self._state = {name: on_lanes(getattr(population, name)[self.nets]) for name in _STATE}
+        self._state = {name: on_lanes(state[i, self.nets]) for i, name in enumerate(STATE)}
         self._arrays: dict[str, NDArray[np.generic]] = {
-            **course.tables,
+            **config.tables,
             **self._state,
             **feed.arrays,
-            "grads": aligned(course.architecture.parameter_count, lanes),
-            "lr": on_lanes(population.lr[self.nets, None]),
-            "records": aligned(plan.block * plan.record, lanes),
+            "grads": aligned(config.architecture.parameter_count, lanes),
+            "lr": on_lanes(batch.lr[self.nets, None]),
+            "records": aligned(layout.block * layout.record, lanes),
             "bounds": _floats(
                 training.output_bound or np.inf, loss_bound * loss_bound, 1 / feed.batch
             ),
@@ -95,15 +92,15 @@ class Pack:
         }
         self._arguments = Arguments(
             gradient=gradient.address,
-            terms=len(course.tables["alphas"]),
+            terms=len(config.tables["alphas"]),
             adam=training.optimizer == "adam",
             penalised=training.penalty > 0,
-            halved=plan.halved,
+            halved=layout.halved,
             clipped=training.clip_norm is not None,
             **feed.counts,
             **{name: array.ctypes.data for name, array in self._arrays.items()},
         )
-        step_work = 3 * feed.batch * course.architecture.multiply_adds
+        step_work = 3 * feed.batch * config.architecture.multiply_adds
         self._steps_per_call = max(1, MULTIPLY_ADDS_PER_CALL // step_work)
 
     def advance(self, start: int, stop: int) -> tuple[Floats, Floats]:
@@ -111,10 +108,10 @@ class Pack:
         self._readings[1:3] = 0
         for first in range(start, stop, self._steps_per_call):
             count = min(self._steps_per_call, stop - first)
-            self._course.descent(ctypes.addressof(self._arguments), first, count)
+            self._config.optimizer(ctypes.addressof(self._arguments), first, count)
         return self._readings[1] / np.float32(stop - start), self._readings[3].copy()
 
-    def save(self, population: Population, lanes: NDArray[np.bool_]) -> None:
+    def save(self, state: Floats, lanes: NDArray[np.bool_]) -> None:
         """Copy the nets on these lanes back to their rows."""
-        for name, vectors in self._state.items():
-            getattr(population, name)[self.nets[lanes]] = vectors.T[lanes]
+        for rows, vectors in zip(state, self._state.values(), strict=True):
+            rows[self.nets[lanes]] = vectors.T[lanes]

@@ -1,46 +1,56 @@
 """Training the candidates of some trials, and dropping those that can no longer be chosen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nstar.spec.training import GradientTraining
-from nstar_workers.engines.interface import Indices, Population, Progress
+from nstar.trials import Trace
+from nstar_workers.engines.interface import Engine, Indices
 from nstar_workers.engines.steps import checkpoints
 from nstar_workers.tasks.source import Floats
-
-Advance = Callable[[Population, int, Sequence[int]], Progress]
-"""Trains a population from a step through some checkpoints."""
 
 STOP_REVIEW = 4
 """With ``stop_loss``, finished trials give up their lanes every so many checkpoints."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Race:
-    """The end of training. Arrays have a row for each net that started."""
+class History:
+    """How training went. Arrays have a row for each net that started."""
 
-    params: Floats
+    steps: tuple[int, ...]
+    """At each checkpoint."""
     loss: Floats
-    """``[nets, checkpoints]``, as is ``norm``. NaN where a net was no longer training."""
+    """``[nets, checkpoints]``, as is ``norm``."""
     norm: Floats
     reached: Indices
     """How many checkpoints each net passed."""
     finalist: NDArray[np.bool_]
     """Nets that may be chosen."""
 
+    def last(self, readings: Floats) -> Floats:
+        return readings[np.arange(len(readings)), self.reached - 1]
 
-def race(training: GradientTraining, population: Population, advance: Advance) -> Race:
+    def trace(self, net: int) -> Trace:
+        loss, norm = (values[net, : self.reached[net]] for values in (self.loss, self.norm))
+        kept = np.flatnonzero(np.isfinite(loss) & np.isfinite(norm))
+        return Trace(
+            steps=tuple(self.steps[i] for i in kept.tolist()),
+            loss=tuple(loss[kept].tolist()),
+            norm=tuple(norm[kept].tolist()),
+        )
+
+
+def successive_halving(training: GradientTraining, engine: Engine, nets: int) -> History:
     """Train nets laid out as ``[trial, learning rate, restart]``.
 
     Every decision compares the nets of one trial, so no trial depends on its neighbours.
     """
     marks = checkpoints(training.steps)
-    nets = len(population.params)
-    result = Race(
-        params=np.empty_like(population.params),
+    history = History(
+        steps=marks,
         loss=np.full((nets, len(marks)), np.nan),
         norm=np.full((nets, len(marks)), np.nan),
         reached=np.zeros(nets, dtype=np.intp),
@@ -50,22 +60,18 @@ def race(training: GradientTraining, population: Population, advance: Advance) -
     reviews = range(STOP_REVIEW, len(marks), STOP_REVIEW) if training.stop_loss else ()
     alive, done = np.arange(nets), 0
     for pause in sorted({*cuts, *reviews, len(marks)}):
-        progress = advance(population, marks[done - 1] if done else 0, marks[done:pause])
-        result.params[alive] = progress.population.params
-        result.loss[alive, done:pause] = progress.loss
-        result.norm[alive, done:pause] = progress.norm
-        result.reached[alive] = done = pause
-        rows = np.arange(len(alive))
-        if training.stop_loss and progress.population.stopped.any():
-            rows = rows[~_end_stopped_trials(training, result, alive, progress.population.stopped)]
-        if pause in cuts and len(rows):
-            rows = rows[_survivors(training, result, alive[rows], pause, keep=cuts[pause])]
-        alive = alive[rows]
-        if pause == len(marks) or not len(alive):
+        readings = engine.advance(alive, marks[done - 1] if done else 0, marks[done:pause])
+        history.loss[alive, done:pause], history.norm[alive, done:pause] = readings
+        history.reached[alive] = done = pause
+        if training.stop_loss:
+            met = history.loss[alive] <= training.stop_loss
+            alive = alive[~_end_stopped_trials(training, history, alive, met)]
+        if not len(alive):
             break
-        population = progress.population.take(rows)
-    result.finalist[alive] = True
-    return result
+        if pause in cuts:
+            alive = alive[_survivors(training, history, alive, keep=cuts[pause])]
+    history.finalist[alive] = True
+    return history
 
 
 def _cuts(training: GradientTraining, marks: Sequence[int]) -> dict[int, int]:
@@ -77,31 +83,23 @@ def _cuts(training: GradientTraining, marks: Sequence[int]) -> dict[int, int]:
     }
 
 
-def _survivors(
-    training: GradientTraining, result: Race, alive: Indices, passed: int, *, keep: int
-) -> Indices:
+def _survivors(training: GradientTraining, history: History, alive: Indices, keep: int) -> Indices:
     # Each learning rate keeps its own best: early on, a small rate trails whatever its promise.
     with np.errstate(invalid="ignore"):
-        objective = (
-            result.loss[alive, passed - 1] + training.penalty * result.norm[alive, passed - 1]
-        )
+        objective = history.last(history.loss) + training.penalty * history.last(history.norm)
     groups = len(np.unique(alive // training.restarts))
-    ranked = np.argsort(objective.reshape(groups, -1), axis=1, kind="stable")  # NaN sorts last
+    ranked = np.argsort(objective[alive].reshape(groups, -1), kind="stable")  # NaN sorts last
     return (np.sort(ranked[:, :keep]) + ranked.shape[1] * np.arange(groups)[:, None]).ravel()
 
 
 def _end_stopped_trials(
-    training: GradientTraining, result: Race, alive: Indices, stopped: NDArray[np.bool_]
+    training: GradientTraining, history: History, alive: Indices, met: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
     """Make finalists of the first nets of each trial to stop. Says which nets' trials are over."""
-    assert training.stop_loss is not None
-    # Engines compare in float32 or in float64, and the two can differ in the last place.
-    met = result.loss[alive] <= max(training.stop_loss, float(np.float32(training.stop_loss)))
-    never = met.shape[1] + 1
+    stopped, never = met.any(axis=1), met.shape[1] + 1
     stopped_at = np.where(stopped, met.argmax(axis=1) + 1, never)
     by_trial = stopped_at.reshape(len(np.unique(alive // training.candidates)), -1)
     earliest = by_trial.min(axis=1).repeat(by_trial.shape[1])
-    first = stopped & (stopped_at == earliest)
-    result.finalist[alive[first]] = True
-    result.reached[alive[stopped]] = stopped_at[stopped]
+    history.finalist[alive[stopped & (stopped_at == earliest)]] = True
+    history.reached[alive[stopped]] = stopped_at[stopped]
     return earliest < never

@@ -17,10 +17,10 @@ _ADDRESSES = (
     "starts",  # where each term of the P-norm starts among the parameters, and where the last ends
     "alphas",  # the weight of each term
     "readings",  # vectors: the latest loss, the sum of losses, its rounding, P-norm, clip factor
-    *("orders", "members", "all_x", "all_y"),  # see _Descent._gather
+    *("orders", "members", "all_x", "all_y"),  # see _Optimizer._gather
 )
 _COUNTS = (
-    "cohorts",
+    "groups",
     "x_stride",
     "batch",
     "order_stride",
@@ -42,21 +42,21 @@ class Arguments(ctypes.Structure):
     )
 
 
-def descent_module(cpu: Cpu) -> Code:
+def optimizer_module(cpu: Cpu) -> Code:
     """``main`` takes ``steps`` steps from step ``start``, and then measures the P-norm."""
     code = Code(cpu)
     with code.function("main", "ptr %arguments, i64 %start, i64 %steps"), code.flushing_denormals():
         for place, name in enumerate(_ADDRESSES + _COUNTS):
             kind = "ptr" if name in _ADDRESSES else "i64"
             code.emit(f"%{name} = load {kind}, ptr {code.element(kind, '%arguments', place)}")
-        descent = _Descent(code)
+        optimizer = _Optimizer(code)
         with code.loop(Index(code, "%steps")) as taken:
-            descent.step(Index(code, "%start") + taken)
-        descent.measure_norm()
+            optimizer.step(Index(code, "%start") + taken)
+        optimizer.measure_norm()
     return code
 
 
-class _Descent:
+class _Optimizer:
     def __init__(self, code: Code) -> None:
         self.code = code
         self.params, self.grads, self.first_moment, self.second_moment, self.lr, self.readings = (
@@ -70,7 +70,7 @@ class _Descent:
 
     def step(self, step: Index) -> None:
         code = self.code
-        with code.when(Index(code, "%cohorts"), "ne", 0):
+        with code.when(Index(code, "%groups"), "ne", 0):
             self._gather(step)
         self._find_gradient(step)
         with code.when(Index(code, "%penalised"), "ne", 0):
@@ -97,9 +97,9 @@ class _Descent:
             for name in ("x", "y", "all_x", "all_y", "members")
         )
         batch, stride = Index(code, "%batch"), Index(code, "%x_stride")
-        with code.loop(batch) as slot, code.loop(Index(code, "%cohorts")) as cohort:
-            sample = code.read_index(code.read("ptr", "%orders", cohort), step * batch + slot)
-            mine = members[cohort] > 0.0
+        with code.loop(batch) as slot, code.loop(Index(code, "%groups")) as group:
+            sample = code.read_index(code.read("ptr", "%orders", group), step * batch + slot)
+            mine = members[group] > 0.0
             y[slot] = mine.choose(all_y[sample], y[slot])
             source, target = all_x + stride * sample, x + stride * slot
             with code.loop(stride) as i:

@@ -1,6 +1,6 @@
 """How a network is laid out in memory and cut into tiles that fit the registers.
 
-Every size here counts vectors. A plan depends on the architecture and the processor alone, never
+Every size here counts vectors. A layout depends on the architecture and the processor alone, never
 on the nets or the data, so the order of every sum is the same in whatever company a net trains.
 """
 
@@ -57,7 +57,7 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Layout:
     stages: tuple[Stage, ...]
     record: int
     """The stride between the records of samples: odd, so that they spread over the cache's sets."""
@@ -75,7 +75,7 @@ class Plan:
 
 
 @lru_cache(maxsize=256)
-def plan(architecture: Architecture, registers: int) -> Plan:
+def layout_of(architecture: Architecture, registers: int) -> Layout:
     layers = (*architecture.layers, _readout(architecture.layers[-1]))
     places: list[tuple[int, int | None]] = [(w.start, b.start) for w, b in architecture.slices]
     places.append((architecture.readout.start, None))
@@ -110,7 +110,7 @@ def plan(architecture: Architecture, registers: int) -> Plan:
         )
         stages.append(stage)
         used = stage.outputs + size
-    return Plan(
+    return Layout(
         stages=tuple(stages), record=used | 1, block=block, joined=joined, recomputed=recomputed
     )
 

@@ -1,0 +1,1 @@
+"""The module engine: any ``nn.Module`` and loss, trained by torch itself."""

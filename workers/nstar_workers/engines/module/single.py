@@ -1,0 +1,88 @@
+"""One net in an ordinary loop, on its own instance of the module."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nstar_workers.engines.interface import Evaluation, ModelBatch
+from nstar_workers.engines.module.loop import TrainingLoop
+from nstar_workers.engines.steps import batch_order
+from nstar_workers.tasks.source import Floats, Samples
+
+
+class Single:
+    """It has its own state of the global generators, which goes on from its construction."""
+
+    def __init__(self, batch: ModelBatch, net: int) -> None:
+        self.spec = spec = batch.spec
+        self.module = batch.new_module(net).to(spec.device).train()
+        self.lr, self.n = float(batch.lr[net]), int(batch.n[net])
+        x, y = batch.data[batch.dataset[net]]
+        self.samples = Samples(x[: self.n], y[: self.n])
+        self.moments: dict[str, dict[str, Tensor]] = {}
+        """By parameter, the optimiser's state, while it is stacks that train this net."""
+        self.torch_state = torch.get_rng_state()
+        self._states = random.getstate(), np.random.get_state()  # noqa: NPY002
+
+    @cached_property
+    def loop(self) -> TrainingLoop:
+        return TrainingLoop(self.spec.training, self.module, self.module.parameters(), self.lr)
+
+    @property
+    def order(self) -> Tensor:
+        """The rows of each step's batch."""
+        training = self.spec.training
+        rows = batch_order(self.spec.root_seed, self.n, training.batch_size, training.steps)
+        return torch.tensor(rows, device=self.spec.device)
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        labels = torch.tensor(self.samples.y, dtype=torch.float32, device=self.spec.device)
+        return self._inputs(self.samples.x), labels
+
+    def advance(self, start: int, checkpoints: Sequence[int]) -> Floats:
+        """``[2, checkpoints]``: the loss and the norm."""
+        (x, y), order, stop_loss = self.tensors(), self.order, self.spec.training.stop_loss
+        readings = np.full((2, len(checkpoints)), np.nan, dtype=np.float32)
+
+        def loss_at(step: int) -> Tensor:
+            return self.spec.mean_loss(self.module(x[order[step]]), y[order[step]])
+
+        with self.own_generators():
+            for index, reading in enumerate(self.loop.run(loss_at, start, checkpoints)):
+                readings[:, index] = reading.numpy()
+                if stop_loss is not None and reading[0].item() <= stop_loss:
+                    break
+        return readings
+
+    def evaluate(self, samples: Samples, most_rows: int) -> Evaluation:
+        parts = np.array_split(samples.x, -(-len(samples.x) // most_rows))
+        with self.own_generators(), torch.no_grad():
+            self.module.eval()
+            outputs = [self.module(self._inputs(part)).float().cpu().ravel() for part in parts]
+            return self.spec.evaluations(torch.cat(outputs).numpy()[None], samples.y)[0]
+
+    def parameters(self) -> Floats:
+        return nn.utils.parameters_to_vector(self.module.parameters()).numpy(force=True)
+
+    def trained(self) -> nn.Module:
+        self.module.zero_grad()
+        return self.module.eval().cpu()
+
+    @contextmanager
+    def own_generators(self) -> Iterator[None]:
+        torch.set_rng_state(self.torch_state)
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])  # noqa: NPY002
+        if self.spec.device == "cuda":
+            torch.cuda.manual_seed(int(torch.randint(2**62, ())))
+        yield
+        self.torch_state = torch.get_rng_state()
+        self._states = random.getstate(), np.random.get_state()  # noqa: NPY002
+
+    def _inputs(self, x: Floats) -> Tensor:
+        return torch.tensor(x.astype(self.spec.probe.x.dtype, copy=False), device=self.spec.device)

@@ -1,0 +1,41 @@
+"""The learner: trials of any model go in, and records come out.
+
+A model's definition builds a torch module, an estimator, or the solver of a whole learning curve.
+Each sort is a file here with the functions of :class:`_Sort`, and loads on first use, so that a
+worker for estimators never pays for torch.
+"""
+
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from nstar.errors import InputError
+from nstar.trials import Job, Recipe, TrialRecord
+
+
+class _Sort(Protocol):
+    def dry_run(self, recipe: Recipe) -> None: ...
+    def run(self, job: Job) -> Iterable[TrialRecord]: ...
+    def fit(self, recipe: Recipe, n: int, seed: int) -> Any: ...
+
+
+def _sort(recipe: Recipe) -> _Sort:
+    return cast("_Sort", import_module(f"{__name__}.{recipe.model.builds}s"))
+
+
+def dry_run(recipe: Recipe) -> None:
+    """Build the model, so that most faults show once and not in every job."""
+    _sort(recipe).dry_run(recipe)
+
+
+def run(job: Job) -> list[TrialRecord]:
+    """One record for each trial of the job, in its order."""
+    records = {(record.n, record.seed): record for record in _sort(job.recipe).run(job)}
+    return [records[trial] for trial in job.trials]
+
+
+def fit(recipe: Recipe, *, n: int, seed: int = 0) -> Any:
+    """The trained module or estimator behind one trial."""
+    if not 1 <= n <= (recipe.task.most_samples() or n) or seed < 0:
+        raise InputError(f"the task has no training set with n={n} and seed={seed}")
+    return _sort(recipe).fit(recipe, n, seed)

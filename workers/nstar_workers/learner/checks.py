@@ -1,0 +1,119 @@
+"""Builds a recipe's module once and tries it, to say in its author's terms what is wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from nstar.plugins.faults import SOURCE_FILES, place_of
+from nstar.spec.kinds import Plugged
+from nstar.spec.training import GradientTraining
+from nstar.trials import Recipe
+from nstar_workers.datasets import Dataset
+from nstar_workers.definitions import Definition
+from nstar_workers.engines.interface import TrainSpec
+from nstar_workers.forking import apart
+from nstar_workers.models._flat import FlatModule
+from nstar_workers.tasks.source import Samples
+
+ODD_BATCH = 7
+"""A size that no width of the module's is likely to share, so that a wrong axis shows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    spec: TrainSpec
+    parameter_count: int
+    flat: FlatModule | None
+    """An instance, if one can stand for all."""
+
+
+@lru_cache(maxsize=32)
+def checked(recipe: Recipe) -> Checked:
+    training, dataset = cast("GradientTraining", recipe.training), Dataset(recipe, 0)
+    model, loss = Definition(recipe.model, recipe.d), Definition(training.loss, recipe.d)
+    rows = max(training.batch_size, ODD_BATCH + 1)
+    x, y = dataset.train(min(rows, recipe.task.most_samples() or rows))
+    spec = TrainSpec(
+        build=partial(_built, model, outputs=dataset.signature.outputs, shape=x.shape[1:]),
+        loss=loss.function,
+        training=training,
+        probe=Samples(x.astype(np.float32), y.astype(np.float32)),
+        root_seed=recipe.root_seed,
+        device=recipe.device,
+        blamed=(model if isinstance(recipe.model, Plugged) else loss).blamed,
+    )
+    # Whole numbers reach a module as floats, unless it cannot take those, as an embedding cannot.
+    indices = replace(spec, probe=spec.probe._replace(x=x)) if x.dtype == np.int64 else None
+    check = partial(_check, model, loss, spec, indices)
+    with spec.blamed():
+        takes_indices, count, flat = apart(check, spec.blamed) if recipe.user_code else check()
+    return Checked(
+        spec=indices if indices and takes_indices else spec,
+        parameter_count=count,
+        flat=cast("FlatModule", spec.template) if flat else None,
+    )
+
+
+def _built(model: Definition, **supplied: Any) -> nn.Module:
+    if not isinstance(module := model(**supplied), nn.Module):
+        raise model.fault(
+            f"returned {type(module).__name__}, and not a torch.nn.Module. "
+            "For an estimator, annotate the return type, as in -> BaseEstimator"
+        )
+    return module
+
+
+def _check(
+    model: Definition, loss: Definition, spec: TrainSpec, indices: TrainSpec | None
+) -> tuple[bool, int, bool]:
+    """Whether the module takes indices, its number of parameters, and whether it is flat."""
+    module = spec.new_module(0)
+    params = [p for p in module.parameters() if p.requires_grad]
+    if not params or any(p.is_complex() for p in params):
+        raise model.fault("must have trainable parameters, and only real ones")
+    if spec.new_module(1) is module:
+        raise model.fault("returns the same module on every call; build a new one")
+    takes_indices = indices is not None and _raises(module.eval(), torch.tensor(spec.probe.x))
+    probe = indices.probe if indices and takes_indices else spec.probe
+    x, y = (torch.tensor(part[: ODD_BATCH + (model.d == ODD_BATCH)]) for part in probe)
+    forward = place_of(module.forward)
+    place = forward if any(path in forward for path in SOURCE_FILES) else None
+    shapes = [(len(y),), (len(y), 1)] if y.ndim == 1 else [tuple(y.shape)]
+    for mode in (False, True):
+        found = module.train(mode)(x.clone())
+        if not isinstance(found, torch.Tensor) or tuple(found.shape) not in shapes:
+            hint = "" if y.ndim == 1 else ", a column for each class: take a parameter outputs"
+            raise model.fault(
+                f"returned {_described(found)} for inputs of shape {tuple(x.shape)}; "
+                f"it must return {' or '.join(map(str, shapes))}{hint}",
+                place,
+            )
+    if not found.requires_grad:
+        raise model.fault("has outputs that no gradient reaches its parameters from", place)
+    losses = loss(predicted=found.reshape(y.shape), y=y)
+    if not isinstance(losses, torch.Tensor) or losses.shape not in (y.shape, y.shape[:1], ()):
+        message = f"returned {_described(losses)} for predictions of shape {tuple(y.shape)}"
+        raise loss.fault(f"{message}; it must return a loss for each of them, or their mean")
+    if not losses.requires_grad:
+        raise loss.fault("returns a value that no gradient reaches the predictions from")
+    if spec.training.loss_bound is not None and not losses.ndim:
+        raise loss.fault("returns a mean, but loss_bound needs a loss for each sample")
+    return takes_indices, sum(p.numel() for p in params), isinstance(module, FlatModule)
+
+
+def _raises(function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        function(*arguments)
+    except Exception:
+        return True
+    return False
+
+
+def _described(value: object) -> str:
+    tensor = isinstance(value, torch.Tensor)
+    return f"shape {tuple(value.shape)}" if tensor else type(value).__name__  # type: ignore[attr-defined]

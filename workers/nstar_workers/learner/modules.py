@@ -1,0 +1,199 @@
+"""Trials of an ``nn.Module``, built in or a user's: start, train, choose, measure."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+from torch import Tensor, nn
+
+from nstar.errors import InputError
+from nstar.trials import Job, Recipe, TrialRecord
+from nstar_workers.datasets import Dataset
+from nstar_workers.engines.fused.engine import FusedEngine
+from nstar_workers.engines.interface import Engine, Indices, ModelBatch, clipped
+from nstar_workers.engines.module.engine import ModuleEngine
+from nstar_workers.learner.checks import checked
+from nstar_workers.learner.halving import successive_halving
+from nstar_workers.streams import Purpose, stream
+from nstar_workers.tasks.source import Floats, Samples
+
+ENGINES: dict[str, type[Engine]] = {"fused": FusedEngine, "module": ModuleEngine}
+GROUP_BYTES = {"cpu": 192 * 2**20, "cuda": 2**31}
+"""Training data and optimiser state held at once, unless one trial alone needs more."""
+
+Trial = tuple[int, int]
+"""``(n, seed)``."""
+
+
+def dry_run(recipe: Recipe) -> None:
+    spec = checked(recipe).spec
+    with spec.blamed():
+        ENGINES[recipe.engine].most_nets(spec)
+
+
+def run(job: Job) -> Iterator[TrialRecord]:
+    dry_run(job.recipe)
+    for trials in _groups(job):
+        started = time.perf_counter()
+        with _trained(job.recipe, trials) as group:
+            records = group.records()
+        # Trials train side by side, so the time is shared out as their estimates suggest.
+        estimates = {n: job.recipe.seconds(n) for n in {n for n, _ in trials}}
+        scale = (time.perf_counter() - started) / sum(estimates[n] for n, _ in trials)
+        yield from (replace(record, seconds=scale * estimates[record.n]) for record in records)
+
+
+def fit(recipe: Recipe, n: int, seed: int) -> nn.Module:
+    with _trained(recipe, [(n, seed)]) as group:
+        if not group.winners:
+            raise InputError(f"the trial with n={n} and seed={seed} diverged, so it has no net")
+        module = group.engine.module(group.winners[0])
+    if bound := group.training.output_bound:
+        module.register_forward_hook(partial(_bounded, bound))
+    return module
+
+
+def _bounded(bound: float, module: nn.Module, inputs: object, outputs: Tensor) -> Tensor:
+    return clipped(outputs, bound)
+
+
+def _groups(job: Job) -> Iterator[list[Trial]]:
+    """The job's trials by ascending n, in groups that fit in memory and fill whole packs."""
+    found = checked(job.recipe)
+    training, width = found.spec.training, found.spec.probe.x[0].size
+    state = 32 * training.candidates * found.parameter_count
+    most = ENGINES[job.recipe.engine].most_nets(found.spec) / training.candidates
+    pack = job.recipe.model.seeds_per_pack(training)
+    waiting = sorted(set(job.trials))
+    while waiting:
+        n = np.array([n for n, _ in waiting])
+        held = np.cumsum(state + n * (8.0 * width + 16 * training.candidates))
+        count = max(1, int(min(most, int(np.searchsorted(held, GROUP_BYTES[job.recipe.device])))))
+        if pack < count < len(waiting) and n[count - 1] == n[count]:
+            count -= (count - int(np.searchsorted(n, n[count]))) % pack
+        yield waiting[:count]
+        waiting = waiting[count:]
+
+
+@contextmanager
+def _trained(recipe: Recipe, trials: Sequence[Trial]) -> Iterator["_Group"]:
+    datasets = {seed: Dataset(recipe, seed) for _, seed in trials}
+    batch = model_batch(recipe, trials, datasets)
+    with batch.spec.blamed(), closing(ENGINES[recipe.engine](batch)) as engine:
+        yield _Group(recipe, trials, datasets, batch, engine)
+
+
+def model_batch(
+    recipe: Recipe, trials: Sequence[Trial], datasets: Mapping[int, Dataset]
+) -> ModelBatch:
+    """Nets as ``[trial, learning rate, restart]``. Every rate starts from the same draws."""
+    found = checked(recipe)
+    training, flat = found.spec.training, found.flat
+    largest = {seed: n for n, seed in sorted(trials)}
+    data = {}
+    for seed, n in largest.items():
+        x, y = datasets[seed].train(n)
+        data[seed] = Samples(x.astype(found.spec.probe.x.dtype, copy=False), y.astype(np.float32))
+
+    @cache
+    def starts(probed: int, seed: int) -> Floats:
+        rng = stream(recipe.root_seed, Purpose.INIT, recipe.d, seed)
+        if flat:
+            return flat.initial_parameters(data[seed].x[:probed], training.restarts, rng)
+        return rng.integers(2**32, size=training.restarts)  # type: ignore[return-value]
+
+    probed = flat.probe_samples if flat else 0
+    rows = np.concatenate([starts(min(n, probed), s) for n, s in trials for _ in training.rates])
+    sizes, seeds = np.array(trials).repeat(training.candidates, axis=0).T
+    places = {seed: place for place, seed in enumerate(data)}
+    return ModelBatch(
+        spec=found.spec,
+        data=list(data.values()),
+        dataset=np.array([places[seed] for seed in seeds.tolist()]),
+        n=sizes,
+        lr=np.tile(np.repeat(training.rates, training.restarts), len(trials)),
+        trial_seed=seeds,
+        module_seed=seeds if flat else rows.astype(np.intp),
+        params=rows if flat else None,
+    )
+
+
+class _Group:
+    """Trials whose nets have trained together. Each keeps its net of lowest training objective."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        trials: Sequence[Trial],
+        datasets: dict[int, Dataset],
+        batch: ModelBatch,
+        engine: Engine,
+    ) -> None:
+        self.recipe, self.trials, self.datasets, self.engine = recipe, trials, datasets, engine
+        self.training = training = batch.spec.training
+        self.history = history = successive_halving(training, engine, len(batch.n))
+        self.norm = history.last(history.norm)
+        self.broken = ~(np.isfinite(self.norm) & np.isfinite(history.last(history.loss)))
+        self.winners: dict[int, int] = {}
+        """The net that each trial keeps, unless all of its nets diverged."""
+        self.train_errors: dict[int, float] = {}
+        standing = (history.finalist & ~self.broken).reshape(len(trials), -1)
+        for trial, (n, seed) in enumerate(trials):
+            nets = np.flatnonzero(standing[trial]) + trial * training.candidates
+            x, y = batch.data[batch.dataset[trial * training.candidates]]
+            fits = engine.evaluate(nets, Samples(x[:n], y[:n]))
+            losses = [fit.loss if np.isfinite(fit.predicted).all() else np.nan for fit in fits]
+            objective = np.array(losses) + training.penalty * self.norm[nets]
+            self.broken[nets] = ~np.isfinite(objective)
+            if not self.broken[nets].all():
+                best = int(np.where(self.broken[nets], np.inf, objective).argmin())
+                self.winners[trial] = int(nets[best])
+                self.train_errors[trial] = datasets[seed].error(fits[best].predicted, y[:n])
+
+    def records(self) -> list[TrialRecord]:
+        training, history, measured = self.training, self.history, {}
+        if (flat := checked(self.recipe).flat) and self.winners:
+            columns = flat.measure(self.engine.parameters(np.array([*self.winners.values()])))
+            rows = np.column_stack([*columns.values()]).tolist()
+            measured = {
+                trial: dict(zip(columns, row, strict=True))
+                for trial, row in zip(self.winners, rows, strict=True)
+            }
+        test_errors, records = self._test_errors(), []
+        diverged = self.broken.reshape(len(self.trials), -1).sum(axis=1).tolist()
+        for trial, (n, seed) in enumerate(self.trials):
+            extras = {"diverged_candidates": float(diverged[trial])}
+            if not np.isfinite(test_errors.get(trial, np.inf)):
+                records.append(TrialRecord.diverged(n, seed, extras=extras))
+                continue
+            net = self.winners[trial]
+            extras |= measured.get(trial, {}) | self.engine.extras(net)
+            extras["lr"] = training.rates[net % training.candidates // training.restarts]
+            extras["steps"] = float(history.steps[history.reached[net] - 1])
+            record = TrialRecord(
+                n=n,
+                seed=seed,
+                state="done",
+                train_error=self.train_errors[trial],
+                test_error=test_errors[trial],
+                param_norm=extras.pop("param_norm", float(self.norm[net])),
+                seconds=0.0,
+                extras=extras,
+                trace=history.trace(net),
+            )
+            records.append(record)
+        return records
+
+    def _test_errors(self) -> dict[int, float]:
+        errors = {}
+        # Kept test sets go first, or drawing the others could evict each just before its turn.
+        for seed, dataset in sorted(self.datasets.items(), key=lambda d: not d[1].test_is_kept()):
+            if trials := [trial for trial in self.winners if self.trials[trial][1] == seed]:
+                nets: Indices = np.array([self.winners[trial] for trial in trials])
+                test = dataset.test()
+                for trial, fit in zip(trials, self.engine.evaluate(nets, test), strict=True):
+                    errors[trial] = dataset.error(fit.predicted, test.y)
+        return errors

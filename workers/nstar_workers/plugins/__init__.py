@@ -1,1 +1,0 @@
-"""Runs the models and tasks that plug-ins define."""

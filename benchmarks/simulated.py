@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtr
 
 from nstar.estimates import Statistic
-from nstar.ladder import Climb, Reading, ladder
+from nstar.ladder import Outcome, ThresholdSearch, ladder
 
 TARGET = 0.1
 RATE = 0.8
@@ -105,7 +105,7 @@ def _errors(
 
 
 def _searched(scenario: Scenario, sizes: Array, errors: Array, hint: float) -> Array:
-    climb = Climb(
+    search = ThresholdSearch(
         sizes=tuple(sizes.tolist()),
         start=hint,
         target=TARGET,
@@ -113,12 +113,11 @@ def _searched(scenario: Scenario, sizes: Array, errors: Array, hint: float) -> A
         noise=None,
         whole_curve=False,
     )
-    readings = {
-        n: Reading(tuple(row), tuple(row))
-        for n, row in zip(sizes.tolist(), errors.tolist(), strict=True)
+    outcomes = {
+        n: Outcome(row, row) for n, row in zip(sizes.tolist(), errors.tolist(), strict=True)
     }
     asked: list[int] = []
-    while batch := climb.next_round():
-        climb.record({n: readings[n] for n in batch})
+    while batch := search.next_round():
+        search.record({n: outcomes[n] for n in batch})
         asked += batch
     return np.isin(sizes, asked)

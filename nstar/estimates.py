@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
+from nstar.spec.fields import plain
+
 Statistic = Literal["median", "mean"]
 Censoring = Literal["above", "below"]
 Law = Literal["constant", "polylog", "power", "undecided"]
@@ -40,16 +42,6 @@ _METRICS = {
 
 def describe_metric(metric: str) -> str:
     return _METRICS.get(metric, metric)
-
-
-def plain(x: float) -> float:
-    """A whole x as an integer, so that it prints as 64 and not as 64.0."""
-    return int(x) if x < 2**53 and x == int(x) else x
-
-
-def rounded(x: float) -> float:
-    """Two x that agree here, as 0.3 and 0.1 + 0.2 do, are one value of the axis."""
-    return plain(float(f"{x:.12g}"))
 
 
 X = Annotated[int | float, AfterValidator(plain)]

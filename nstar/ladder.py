@@ -1,10 +1,11 @@
 """The search at one x: which training set sizes to try next, given the errors so far."""
 
 import math
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from statistics import median
 
 from nstar.estimates import Statistic
@@ -29,24 +30,17 @@ def ladder(smallest: int, largest: int) -> tuple[int, ...]:
     return tuple(sorted({smallest, largest, *(n for n in rungs if smallest < n < largest)}))
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The errors of a cell's trials, without the lost ones."""
+class Outcome:
+    """A finished cell, from its errors by seed. A diverged trial has infinity, a lost one NaN."""
 
-    test_errors: tuple[float, ...]
-    train_errors: tuple[float, ...]
-
-    @cached_property
-    def median(self) -> float:
-        return median(self.test_errors)
-
-    @cached_property
-    def mean(self) -> float:
-        return sum(self.test_errors) / len(self.test_errors)
-
-    @cached_property
-    def train(self) -> float:
-        return median(self.train_errors)
+    def __init__(self, test_errors: Iterable[float], train_errors: Iterable[float]) -> None:
+        pairs = zip(map(float, test_errors), map(float, train_errors), strict=True)
+        kept = [pair for pair in pairs if not math.isnan(pair[0])]
+        self.test_errors = array("d", (test for test, _ in kept))
+        """Without the lost trials."""
+        self.median = median(self.test_errors or [math.nan])
+        self.mean = sum(self.test_errors) / len(kept) if kept else math.nan
+        self.train = median([train for _, train in kept] or [math.nan])
 
     def clear_of(self, target: float, statistic: Statistic) -> bool:
         """Whether the statistic is about two standard errors or more from the target."""
@@ -59,7 +53,7 @@ class Reading:
 
 
 @dataclass(kw_only=True)
-class Climb:
+class ThresholdSearch:
     """Brackets the last crossing of the target, closes in on it, and confirms it from above.
 
     A rung is an index into ``sizes``.
@@ -77,7 +71,7 @@ class Climb:
     """n* as it stood when first bracketed closely. It never changes, so larger x can use it."""
     hint_is_failure: bool = False
     """Whether the hint is only where training was seen to fail, which says nothing of growth."""
-    _readings: dict[int, Reading] = field(default_factory=dict)
+    _outcomes: dict[int, Outcome] = field(default_factory=dict)
     _lost: set[int] = field(default_factory=set)
     _tried: set[int] = field(default_factory=set)
     _rounds: int = 0
@@ -89,7 +83,7 @@ class Climb:
             return []
         wanted = self._follow_up() if self._rounds else self._opening()
         last = len(self.sizes) - 1
-        if self._lost and max(self._lost) > max(self._readings):
+        if self._lost and max(self._lost) > max(self._outcomes):
             last = max(self._lost)  # what failed for its size would fail above it too
         rungs = {min(max(rung, 0), last) for rung in wanted}
         if self.whole_curve and rungs:
@@ -97,19 +91,19 @@ class Climb:
         sizes = {self.sizes[rung] for rung in rungs} | self._halfway()
         return sorted(sizes - self._tried)
 
-    def record(self, readings: Mapping[int, Reading | None]) -> None:
-        """Take in a complete round, by size. None stands for a cell that lost every trial."""
-        for n, reading in readings.items():
+    def record(self, outcomes: Mapping[int, Outcome]) -> None:
+        """Take in a complete round, by size."""
+        for n, outcome in outcomes.items():
             rung = bisect_left(self.sizes, n)
             if self.sizes[rung] != n:
                 continue  # halfway between two rungs: it sharpens n*, and steers nothing
-            if reading is None:
+            if not outcome.test_errors:
                 self._lost.add(rung)
             else:
-                self._readings[rung] = reading
-        self._tried.update(readings)
+                self._outcomes[rung] = outcome
+        self._tried.update(outcomes)
         self._rounds += 1
-        self._abandoned = not self._readings or len(self._lost) >= MOST_LOST
+        self._abandoned = not self._outcomes or len(self._lost) >= MOST_LOST
         if self.hint is None:
             miss, hit = self._bracket()
             if (miss is not None and hit is not None and hit - miss <= 2) or not self.next_round():
@@ -127,7 +121,7 @@ class Climb:
 
     def _failing(self) -> bool:
         """Whether the last rungs show an optimisation failure."""
-        top = max(self._readings, default=0)
+        top = max(self._outcomes, default=0)
         return all(self._underfitted(top - step) for step in range(rules.FAILURE_SIZES))
 
     def _opening(self) -> Iterable[int]:
@@ -176,7 +170,7 @@ class Climb:
         stride = self._stride() + (self._error(top) > 5 * self.target)
         # A net that no longer fits its training set is close to n*, or to failing.
         fitted = math.inf if self.noise is None else self.noise * self.noise + self.target
-        straining = self._readings[top].train > fitted
+        straining = self._outcomes[top].train > fitted
         stride = min(stride, 2 if straining else 3)
         return [top + stride, top + 2 * stride]
 
@@ -187,11 +181,11 @@ class Climb:
     def _above(self, miss: int) -> list[int]:
         """The rungs that confirm that the error stays under the target."""
         rungs = self._margin(miss + 1, +1)
-        if self.whole_curve and miss + 1 in self._readings:
+        if self.whole_curve and miss + 1 in self._outcomes:
             enough = max(DEAR_CURVE + 1, HEADROOM * (self.estimate() or 0))
-            clear = self._readings[miss + 1].clear_of(self.target, self.statistic)
+            clear = self._outcomes[miss + 1].clear_of(self.target, self.statistic)
             return [] if clear and self.sizes[miss + 1] >= enough else rungs
-        if self.whole_curve or max(self._readings) >= miss + 4:
+        if self.whole_curve or max(self._outcomes) >= miss + 4:
             return rungs
         # A second descent can start well past the first crossing.
         return [*rungs, miss + 4]
@@ -200,8 +194,8 @@ class Climb:
         """Two rungs from the crossing outwards, and more while the outermost is a close call."""
         rungs = [edge, edge + direction]
         while len(rungs) < MOST_MARGIN:
-            reading = self._readings.get(rungs[-1])
-            if reading is None or reading.clear_of(self.target, self.statistic):
+            outcome = self._outcomes.get(rungs[-1])
+            if outcome is None or outcome.clear_of(self.target, self.statistic):
                 break
             rungs.append(rungs[-1] + direction)
         return rungs
@@ -209,18 +203,18 @@ class Climb:
     def _bracket(self) -> tuple[int | None, int | None]:
         """The last rung tried that misses the target, and the next one tried."""
         hit = None
-        for rung in sorted(self._readings, reverse=True):
+        for rung in sorted(self._outcomes, reverse=True):
             if self._error(rung) > self.target:
                 return rung, hit
             hit = rung
         return None, hit
 
     def _error(self, rung: int) -> float:
-        reading = self._readings[rung]
-        return reading.median if self.statistic == "median" else reading.mean
+        outcome = self._outcomes[rung]
+        return outcome.median if self.statistic == "median" else outcome.mean
 
     def _underfitted(self, rung: int) -> bool:
-        reading = self._readings.get(rung)
-        if reading is None or self.noise is None:
+        outcome = self._outcomes.get(rung)
+        if outcome is None or self.noise is None:
             return False
-        return rules.underfitted(reading.train, reading.median, self.noise, self.target)
+        return rules.underfitted(outcome.train, outcome.median, self.noise, self.target)

@@ -1,17 +1,16 @@
 """What a sweep would cost, worked out before anything is spent."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from nstar.status import Reply
 
 if TYPE_CHECKING:
-    from nstar.search import Outcome
+    from nstar.ladder import Outcome
     from nstar.spec.admission import Admitted
     from nstar.spec.base import Device
     from nstar.spec.sweep import SweepSpec
-    from nstar.trials import Cell, Recipe
+    from nstar.trials import Recipe
 
 
 class PlannedTrials(Reply):
@@ -54,7 +53,7 @@ def make_plan(admitted: "Admitted", cache: Cache, *, workers: int, has_gpus: boo
     for label in spec.arms:
         gpus = spec.resources_of(label).gpus
         on_gpu = has_gpus if gpus == "auto" else gpus > 0
-        arms[label] = _Arm(spec, label, "cuda" if on_gpu else "cpu", cache).cost()
+        arms[label] = _cost(spec, label, "cuda" if on_gpu else "cpu", cache)
     costs = arms.values()
     cpu_seconds = sum(cost.cpu_seconds for cost in costs)
     return Plan(
@@ -74,58 +73,39 @@ def _trials(total: int, cached: int) -> PlannedTrials:
     return PlannedTrials(total=total, cached=cached, to_run=total - cached)
 
 
-@dataclass(frozen=True)
-class _Arm:
-    spec: "SweepSpec"
-    label: str
-    device: "Device"
-    cache: Cache
+def _cost(spec: "SweepSpec", arm: str, device: "Device", cache: Cache) -> Cost:
+    from nstar.search import asked_cells, expected_cells
+    from nstar.trials import Cell
 
-    def cost(self) -> Cost:
-        spec = self.spec
-        recipes = {
-            (x, effort): spec.recipe(self.label, x, effort=effort, device=self.device)
-            for x in spec.values_of(self.label)
-            for effort in spec.efforts_of(self.label)
-        }
-        counts = {
-            at: self.cache.cached_counts(recipe, spec.seeds) for at, recipe in recipes.items()
-        }
-        cells, exact = self._cells(recipes)
-        cached, memory = 0, 0.0
-        times: dict[tuple[float, int], list[float]] = {}
-        for cell in cells:
-            recipe, stored = (
-                recipes[cell.x, cell.effort],
-                counts[cell.x, cell.effort].get(cell.n, 0),
-            )
-            cached += stored
-            if stored < spec.seeds:
-                seconds = (spec.seeds - stored) * recipe.seconds(cell.n)
-                times.setdefault((cell.x, cell.effort), []).append(seconds)
-                memory = max(memory, recipe.memory_bytes(cell.n))
-        whole_curve = spec.arms[self.label].model.whole_curve
-        return Cost(
-            trials=_trials(len(cells) * spec.seeds, cached),
-            exact=exact,
-            cpu_seconds=sum(max(curve) if whole_curve else sum(curve) for curve in times.values()),
-            peak_memory_bytes=int(memory),
-        )
+    recipes = {
+        (x, effort): spec.recipe(arm, x, effort=effort, device=device)
+        for x in spec.values_of(arm)
+        for effort in spec.efforts_of(arm)
+    }
+    listed = isinstance(spec.arms[arm].samples or spec.samples, tuple)
+    finished = {
+        Cell(arm, x, n, effort): outcome
+        for (x, effort), recipe in recipes.items()
+        if not listed
+        for n, outcome in cache.cached_outcomes(recipe, spec.seeds).items()
+    }
+    cells = asked_cells(spec, arm, finished)
+    if not (exact := listed or all(cell in finished for cell in cells)):
+        cells = expected_cells(spec, arm, finished)
 
-    def _cells(self, recipes: Mapping[tuple[float, int], "Recipe"]) -> tuple[list["Cell"], bool]:
-        """The cells that the arm will ask for, and whether that is known or a guess."""
-        from nstar.search import asked_cells, expected_cells
-        from nstar.trials import Cell
-
-        spec, label = self.spec, self.label
-        if isinstance(spec.samples_of(label, spec.values_of(label)[0]), tuple):
-            return asked_cells(spec, label, {}), True
-        stored = {
-            Cell(label, x, n, effort): outcome
-            for (x, effort), recipe in recipes.items()
-            for n, outcome in self.cache.cached_outcomes(recipe, spec.seeds).items()
-        }
-        asked = asked_cells(spec, label, stored)
-        if all(cell in stored for cell in asked):
-            return asked, True
-        return expected_cells(spec, label, stored), False
+    counts = {curve: cache.cached_counts(recipe, spec.seeds) for curve, recipe in recipes.items()}
+    cached, memory = 0, 0.0
+    times: dict[tuple[float, int], list[float]] = {}
+    for _, x, n, effort in cells:
+        recipe, stored = recipes[x, effort], counts[x, effort].get(n, 0)
+        cached += stored
+        if stored < spec.seeds:
+            times.setdefault((x, effort), []).append((spec.seeds - stored) * recipe.seconds(n))
+            memory = max(memory, recipe.memory_bytes(n))
+    whole_curve = spec.arms[arm].model.whole_curve
+    return Cost(
+        trials=_trials(len(cells) * spec.seeds, cached),
+        exact=exact,
+        cpu_seconds=sum(max(curve) if whole_curve else sum(curve) for curve in times.values()),
+        peak_memory_bytes=int(memory),
+    )

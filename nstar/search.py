@@ -8,13 +8,8 @@ on the number of workers or on what else is cached, and adding a larger x change
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nstar.ladder import Climb, Reading, ladder
+from nstar.ladder import Outcome, ThresholdSearch, ladder
 from nstar.spec.sweep import SampleRange, SweepSpec
 from nstar.trials import Cell, Recipe
 
@@ -23,21 +18,6 @@ STEEPEST = 4.0
 
 Point = tuple[float, float]
 """An x, and n* there as far as it is known."""
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    """A finished cell's errors, by seed. A diverged trial has infinity, a lost one NaN."""
-
-    test_errors: NDArray[np.float64]
-    train_errors: NDArray[np.float64]
-
-    @cached_property
-    def reading(self) -> Reading | None:
-        """None if every trial was lost."""
-        pairs = zip(map(float, self.test_errors), map(float, self.train_errors), strict=True)
-        kept = [(test, train) for test, train in pairs if not math.isnan(test)]
-        return Reading(*zip(*kept, strict=True)) if kept else None
 
 
 def asked_cells(spec: SweepSpec, arm: str, finished: Mapping[Cell, Outcome]) -> list[Cell]:
@@ -61,7 +41,7 @@ def expected_cells(spec: SweepSpec, arm: str, finished: Mapping[Cell, Outcome]) 
         if cell in finished:
             return finished[cell]
         error = spec.target_error * (guesses[cell.x] / cell.n) ** 2
-        return Outcome(np.array([error]), np.zeros(1))
+        return Outcome([error], [0.0])
 
     return list(dict.fromkeys(asked + _replay(spec, arm, outcome)))
 
@@ -92,20 +72,20 @@ def _replay(
         elif usable:
             start = _extrapolate(spec, recipe, usable, x)
         for effort in spec.efforts_of(arm):
-            climb = _climb(spec, recipe, samples, start)
-            while sizes := climb.next_round():
+            search = _search(spec, recipe, samples, start)
+            while sizes := search.next_round():
                 batch = [Cell(arm, x, n, effort) for n in sizes]
                 cells += batch
                 outcomes = [known for cell in batch if (known := outcome(cell)) is not None]
                 if len(outcomes) < len(batch):
                     break
-                climb.record({n: known.reading for n, known in zip(sizes, outcomes, strict=True)})
-            start = climb.estimate()
-            if effort == 1 and climb.hint is not None:
-                hints.append((x, climb.hint))
-                failures |= {x} if climb.hint_is_failure else set()
+                search.record(dict(zip(sizes, outcomes, strict=True)))
+            start = search.estimate()
+            if effort == 1 and search.hint is not None:
+                hints.append((x, search.hint))
+                failures |= {x} if search.hint_is_failure else set()
                 if found is not None:
-                    found[x] = start or climb.hint
+                    found[x] = start or search.hint
             elif effort == 1 and sizes:
                 first_unsettled = min(first_unsettled, x)
             if sizes or start is None:
@@ -113,9 +93,11 @@ def _replay(
     return cells
 
 
-def _climb(spec: SweepSpec, recipe: Recipe, samples: SampleRange, start: float | None) -> Climb:
+def _search(
+    spec: SweepSpec, recipe: Recipe, samples: SampleRange, start: float | None
+) -> ThresholdSearch:
     largest = min(samples.max, recipe.task.most_samples() or samples.max)
-    return Climb(
+    return ThresholdSearch(
         sizes=ladder(min(samples.min, largest), largest),
         start=start,
         target=spec.target_error,

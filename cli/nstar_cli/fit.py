@@ -34,7 +34,7 @@ def fit(
     """Fit n* and the exponents to a table of trials run elsewhere."""
     from nstar.report.text import results_view
     from nstar.statistics.analysis import analyse, check_options
-    from nstar.tables.mapping import column_mapping
+    from nstar.tables.names import column_mapping
     from nstar.tables.trials import read_trials
 
     check_options(target_error, statistic.value)

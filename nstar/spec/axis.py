@@ -7,9 +7,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, Field, PlainSerializer
 
 from nstar.errors import InputError
-from nstar.estimates import plain, rounded
 from nstar.spec.errors import choices
-from nstar.spec.fields import Positive, Scaled, Section, distinct
+from nstar.spec.fields import Positive, Scaled, Section, distinct, plain, rounded
 
 S = TypeVar("S", bound=Section)
 

@@ -32,6 +32,16 @@ def _yes_or_no(value: Any) -> Any:
     return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
+def plain(x: float) -> float:
+    """A whole x as an integer, so that it prints as 64 and not as 64.0."""
+    return int(x) if x < 2**53 and x == int(x) else x
+
+
+def rounded(x: float) -> float:
+    """Two x that agree here, as 0.3 and 0.1 + 0.2 do, are one value of the axis."""
+    return plain(float(f"{x:.12g}"))
+
+
 def distinct(values: tuple[float, ...]) -> tuple[float, ...]:
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise ValueError(f"lists {repeated[0]} more than once")

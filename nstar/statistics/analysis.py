@@ -2,8 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import chain
 from numbers import Real
 from typing import Any, get_args
 
@@ -47,7 +45,10 @@ def analyse(table: pd.DataFrame, *, target_error: float, statistic: Statistic) -
         return Results(target_error=target, statistic=statistic)
     cells = Cells.of(table, statistic)
     fields, comparisons, found = _estimate(cells, target) if len(cells.n) else ({}, [], [])
-    by_arm = _gravest_first(chain(found, warnings.lost_trials(cells)))
+    found += warnings.lost_trials(cells)
+    by_arm = defaultdict(list)
+    for index, warning in sorted(found, key=lambda e: get_args(WarningCode).index(e[1].code)):
+        by_arm[index].append(warning)
     metric = common_metric([arm.metric for arm in cells.arms])
     return Results(
         target_error=target,
@@ -115,27 +116,8 @@ def _estimate(
     for arm, series in cells.series_of_arms(2).items():
         fields[arm]["doubled_effort"] = thresholds[slices[series]]
 
-    failures = list(warnings.optimization_failures(cells, target))
-    found = [
-        *failures,
-        *warnings.effort_sensitive(cells, crossings, thresholds),
-        *warnings.censored(cells, crossings, (arm for arm, _ in failures)),
-        *warnings.diverged(cells),
-        *warnings.ridge_raised(cells),
-        *warnings.non_monotone(cells, target),
-        *warnings.poor_fits(cells, crossings, lines),
-        *warnings.few_dims(cells, crossings, lines),
-        *warnings.few_seeds(cells, crossings),
-    ]
+    found = list(warnings.about_estimates(cells, target, crossings, lines, thresholds))
     return fields, compare_arms(cells, points, lines), found
-
-
-def _gravest_first(found: Iterable[tuple[int, ArmWarning]]) -> dict[int, list[ArmWarning]]:
-    codes = get_args(WarningCode)
-    by_arm = defaultdict(list)
-    for arm, warning in sorted(found, key=lambda entry: codes.index(entry[1].code)):
-        by_arm[arm].append(warning)
-    return by_arm
 
 
 def _other_target(cells: Cells, target: float, crossings: Crossings) -> list[OtherTarget]:

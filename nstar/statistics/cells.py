@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from nstar.estimates import UNNAMED_METRIC, Statistic, plain
+from nstar.estimates import UNNAMED_METRIC, Statistic
+from nstar.spec.fields import plain
 from nstar.statistics.columns import KNOWN, PRIOR_SEPARATOR
 from nstar.statistics.segments import Array, Segments
 

@@ -1,7 +1,8 @@
 """The warnings: what was seen, in which cells, and what to change."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -23,24 +24,101 @@ Found = Iterator[tuple[int, ArmWarning]]
 """Warnings, each with the index of its arm."""
 
 
+class Affected:
+    """The cells of one arm that a warning is about."""
+
+    def __init__(self, arm: int, axis: str, x: Array, d: Array, n: Array) -> None:
+        self.arm = arm
+        self.names = [CellName(**at, n=n) for at, n in zip(places(x, d), n.tolist(), strict=True)]
+        sizes: dict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            sizes[f"{axis}={name.x}"].append(str(name.n))
+        self.values = _some(list(sizes))
+        self.cells = _some([f"{value} (n={_some(own)})" for value, own in sizes.items()])
+
+    @classmethod
+    def of(cls, cells: Cells, arm: int, chosen: Array) -> Self:
+        return cls(arm, cells.axis, cells.x[chosen], cells.d[chosen], cells.n[chosen])
+
+    def warn(self, code: WarningCode, seen: str, remedy: str) -> tuple[int, ArmWarning]:
+        message, names = f"{seen} {remedy}", tuple(self.names)
+        return self.arm, ArmWarning(code=code, message=message, remedy=remedy, cells=names)
+
+
 def lost_trials(cells: Cells) -> Found:
     lost = cells.lost[:, np.lexsort(cells.lost[::-1])]
     alike = Segments.by(*lost)
     (arm, x, d, n), count = lost[:, alike.starts], alike.sizes
+    cause, remedy = "lost to faults", "Mend the cause, which the sweep's status gives, and retry."
+    if not cells.from_sweep:
+        cause = "without a test error"
+        remedy = "Write inf for the error of any that diverged, or n* comes out too small. "
+        remedy += "Run the others again."
     for own in Segments.by(arm).slices:
-        names = _names(x[own], d[own], n[own])
-        cause = "lost to faults" if cells.from_sweep else "without a test error"
-        seen = f"{_trials(count[own].sum())} {cause} and left out, at {_listing(cells, names)}."
+        at = Affected(int(arm[own.start]), cells.axis, x[own], d[own], n[own])
+        seen = f"{_trials(count[own])} {cause} and left out, at {at.cells}."
+        yield at.warn("lost_trials", seen, remedy)
+
+
+def about_estimates(
+    cells: Cells, target: float, crossings: Crossings, lines: Lines, thresholds: Sequence[Threshold]
+) -> Found:
+    failing = _failing(cells, target)
+    for at, _ in _by_arm(cells, failing):
+        seen = f"Training does not fit even the training set at {at.cells}. "
+        seen += "There n* reflects the optimiser, and more samples will not help."
         remedy = (
-            "Mend the cause, which the sweep's status gives, and retry."
-            if cells.from_sweep
-            else "Write inf for the error of any that diverged, or n* comes out too small. "
-            "Run the others again."
+            "Raise training.steps or training.restarts, or change the model's size, init or lr."
         )
-        yield int(arm[own.start]), _warning("lost_trials", seen, remedy, names)
+        if cells.arms[at.arm].metric != "relative_mse":
+            remedy += " Check too that target_error is above the noise in the labels."
+        yield at.warn("optimization_failure", seen, remedy)
+
+    yield from _effort_sensitive(cells, crossings, thresholds)
+    yield from _censored(cells, crossings, set(cells.arm[failing & (cells.effort == 1)]))
+
+    for at, chosen in _by_arm(cells, cells.diverged > 0):
+        seen = f"{_trials(cells.diverged[chosen])} diverged, at {at.cells}. "
+        remedy = "Lower training.lr, give it a list of candidates, or set training.clip_norm."
+        yield at.warn("diverged", f"{seen}Each counts as an infinite error.", remedy)
+
+    for at, chosen in _by_arm(cells, cells.ridge_raised > 0):
+        seen = f"In {_trials(cells.ridge_raised[chosen])} the kernel matrix was too close to "
+        seen += f"singular for the ridge asked for, so a larger one was used, at {at.cells}."
+        yield at.warn("ridge_raised", seen, "Ask for a larger ridge, or compute in float64.")
+
+    for at, _ in _by_arm(cells, _relapsed(cells, target)):
+        seen = f"The error meets the target and then misses it again, at {at.cells}. "
+        remedy = "Add seeds. If the rise stays it is real, and regularisation may remove it."
+        yield at.warn("non_monotone", f"{seen}n* is taken from the last miss.", remedy)
+
+    misses = _worst_misses(cells, crossings, lines)
+    for at, chosen in _by_arm(cells, misses > 0):
+        seen = "n* departs from a power law by more than the seeds explain, "
+        seen += f"most at {at.values} (a factor of {np.exp(misses[chosen].max()):.2f})."
+        better = "larger d" if cells.axis == "d" else f"a narrower range of {cells.axis}"
+        remedy = f"Read the local slopes and the law rather than one exponent, or move to {better}."
+        yield at.warn("poor_fit", seen, remedy)
+
+    measured = crossings.side == 0
+    for arm, series in cells.series_of_arms(1).items():
+        if lines.measured[series] < LEAST_VALUES:
+            own = cells.series.slices[series]
+            at = Affected.of(cells, arm, crossings.before[own][measured[own]])
+            where = f"only at {at.values}" if at.names else f"at no {cells.axis}"
+            result = "the law cannot be checked" if len(at.names) > 1 else "there is no exponent"
+            remedy = f"Measure it at {LEAST_VALUES} or more values of {cells.axis}, "
+            remedy += "over as wide a range as you can."
+            yield at.warn("few_dims", f"n* is measured {where}, so {result}.", remedy)
+
+    ends = np.isin(np.arange(len(cells.n)), [crossings.before[measured], crossings.after[measured]])
+    for at, _ in _by_arm(cells, ends & (cells.seeds < LEAST_SEEDS)):
+        seen = f"n* rests on fewer than {LEAST_SEEDS} seeds at {at.cells}, "
+        seen += "so its interval says little about how seeds vary."
+        yield at.warn("few_seeds", seen, "Run at least 5 seeds.")
 
 
-def optimization_failures(cells: Cells, target: float) -> Found:
+def _failing(cells: Cells, target: float) -> Array:
     medians = cells.medians
     noise = np.nan_to_num(medians["noise"])
     with np.errstate(over="ignore"):
@@ -49,183 +127,73 @@ def optimization_failures(cells: Cells, target: float) -> Found:
     runs = Segments.by(cells.curves.owner, stuck)
     wide = cells.n[runs.lasts] >= FAILURE_SPAN * cells.n[runs.starts]
     final = np.isin(runs.lasts, cells.curves.lasts)
-    failing = stuck & ((runs.sizes >= rules.FAILURE_SIZES) & (wide | final))[runs.owner]
-    for arm, _, names in _by_arm(cells, failing):
-        seen = (
-            f"Training does not fit even the training set at {_listing(cells, names)}. "
-            "There n* reflects the optimiser, and more samples will not help."
-        )
-        remedy = (
-            "Raise training.steps or training.restarts, or change the model's size, init or lr."
-        )
-        if cells.arms[arm].metric != "relative_mse":
-            remedy += " Check too that target_error is above the noise in the labels."
-        yield arm, _warning("optimization_failure", seen, remedy, names)
+    return stuck & ((runs.sizes >= rules.FAILURE_SIZES) & (wide | final))[runs.owner]
 
 
-def effort_sensitive(cells: Cells, crossings: Crossings, thresholds: Sequence[Threshold]) -> Found:
+def _relapsed(cells: Cells, target: float) -> Array:
+    missed, curves = cells.error > target, cells.curves
+    first_hit = curves.min(np.where(missed, curves.items, np.arange(curves.items)))
+    return missed & (np.arange(curves.items) > first_hit[curves.owner])
+
+
+def _worst_misses(cells: Cells, crossings: Crossings, lines: Lines) -> Array:
+    """By cell: how far log n* is from a poor line, at the crossings that are furthest from it."""
+    owner = cells.series.owner
+    miss = np.log(crossings.n) - lines.intercept[owner] - lines.slope[owner] * np.log(cells.curve_x)
+    miss = np.where(crossings.side == 0, np.abs(miss), crossings.side * miss).clip(max=700)
+    furthest = lines.poor[owner] & (miss >= 0.7 * cells.series.max(miss)[owner])
+    return np.bincount(crossings.before, miss * furthest, len(cells.n))
+
+
+def _effort_sensitive(cells: Cells, crossings: Crossings, thresholds: Sequence[Threshold]) -> Found:
     ordinary, slices = cells.series_of_arms(1), cells.series.slices
     for arm, series in cells.series_of_arms(2).items():
-        if arm not in ordinary:
-            continue
-        doubled = {threshold.x: threshold for threshold in thresholds[slices[series]]}
-        falls, where = [], []
-        for curve in range(slices[ordinary[arm]].start, slices[ordinary[arm]].stop):
-            usual = thresholds[curve]
-            more = doubled.get(usual.x)
-            if more is None or more.censored == "above":
-                continue
-            if more.n < (usual.low or usual.n) and usual.n >= EFFORT_FACTOR * more.n:
+        doubled = {at.x: at.n for at in thresholds[slices[series]] if at.censored != "above"}
+        own = slices[ordinary[arm]] if arm in ordinary else slice(0)
+        falls = {}
+        for usual, cell in zip(thresholds[own], crossings.before[own], strict=True):
+            more = doubled.get(usual.x, np.inf)
+            if more < (usual.low or usual.n) and usual.n >= EFFORT_FACTOR * more:
                 start = f"{'over ' if usual.censored == 'above' else ''}{usual.n:.0f}"
-                falls.append(f"from {start} to {more.n:.0f} at {cells.axis}={usual.x}")
-                where.append(crossings.before[curve])
+                falls[cell] = f"from {start} to {more:.0f} at {cells.axis}={usual.x}"
         if falls:
-            seen = (
-                f"With steps and restarts doubled, n* falls {_some(falls)}. "
-                "So n* is limited by training, which can inflate the exponent."
-            )
+            seen = f"With steps and restarts doubled, n* falls {_some(list(falls.values()))}. "
+            seen += "So n* is limited by training, which can inflate the exponent."
             remedy = "Raise training.steps and training.restarts until doubling changes little."
-            names = _names(cells.x[where], cells.d[where], cells.n[where])
-            yield arm, _warning("effort_sensitive", seen, remedy, names)
+            at = Affected.of(cells, arm, np.array(list(falls)))
+            yield at.warn("effort_sensitive", seen, remedy)
 
 
-def censored(cells: Cells, crossings: Crossings, failing: Iterable[int]) -> Found:
+def _censored(cells: Cells, crossings: Crossings, failing: set[int]) -> Found:
     """``failing`` are the arms with an optimisation failure, which a larger n would not cure."""
-    side = np.zeros(len(cells.n), dtype=int)
-    side[crossings.before] = crossings.side
-    failing = set(failing)
-    for arm, chosen, names in _by_arm(cells, side != 0):
+    side = np.bincount(crossings.before, crossings.side, len(cells.n))
+    for at, chosen in _by_arm(cells, side != 0):
         bounds = [
             f"{'above' if sign > 0 else 'at most'} {name.n} at {cells.axis}={name.x}"
-            for sign, name in zip(side[chosen].tolist(), names, strict=True)
+            for sign, name in zip(side[chosen].tolist(), at.names, strict=True)
         ]
         remedies = []
         if side[chosen].max() > 0:
             larger = "Run larger n (samples.max), or raise target_error."
-            remedies.append("Mend the optimisation failure first." if arm in failing else larger)
+            remedies.append("Mend the optimisation failure first." if at.arm in failing else larger)
         if side[chosen].min() < 0:
             remedies.append("Run smaller n (samples.min), or lower target_error.")
         seen = f"n* is only bounded: it is {_some(bounds)}. Any fit takes these as bounds."
-        yield arm, _warning("censored", seen, " ".join(remedies), names)
+        yield at.warn("censored", seen, " ".join(remedies))
 
 
-def diverged(cells: Cells) -> Found:
-    for arm, chosen, names in _by_arm(cells, cells.diverged > 0):
-        count = _trials(cells.diverged[chosen].sum())
-        seen = f"{count} diverged, at {_listing(cells, names)}. Each counts as an infinite error."
-        remedy = "Lower training.lr, give it a list of candidates, or set training.clip_norm."
-        yield arm, _warning("diverged", seen, remedy, names)
-
-
-def ridge_raised(cells: Cells) -> Found:
-    for arm, chosen, names in _by_arm(cells, cells.ridge_raised > 0):
-        seen = (
-            f"In {_trials(cells.ridge_raised[chosen].sum())} the kernel matrix was too close to "
-            "singular for the ridge asked for, so a larger one was used, "
-            f"at {_listing(cells, names)}."
-        )
-        remedy = "Ask for a larger ridge, or compute in float64."
-        yield arm, _warning("ridge_raised", seen, remedy, names)
-
-
-def non_monotone(cells: Cells, target: float) -> Found:
-    missed, curves = cells.error > target, cells.curves
-    first_hit = curves.min(np.where(missed, curves.items, np.arange(curves.items)))
-    relapsed = missed & (np.arange(curves.items) > first_hit[curves.owner])
-    for arm, _, names in _by_arm(cells, relapsed):
-        seen = (
-            f"The error meets the target and then misses it again, at {_listing(cells, names)}. "
-            "n* is taken from the last miss."
-        )
-        remedy = "Add seeds. If the rise stays it is real, and regularisation may remove it."
-        yield arm, _warning("non_monotone", seen, remedy, names)
-
-
-def poor_fits(cells: Cells, crossings: Crossings, lines: Lines) -> Found:
-    owner, log_x, poor = cells.series.owner, np.log(cells.curve_x), lines.poor
-    miss = np.log(crossings.n) - lines.intercept[owner] - lines.slope[owner] * log_x
-    miss = np.where(crossings.side == 0, np.abs(miss), crossings.side * miss)
-    worst = np.zeros(len(cells.n))
-    worst[crossings.before] = miss * (poor[owner] & (miss >= 0.7 * cells.series.max(miss)[owner]))
-    for arm, chosen, names in _by_arm(cells, worst > 0):
-        seen = (
-            "n* departs from a power law by more than the seeds explain, most at "
-            f"{_values(cells, names)} "
-            f"(a factor of {np.exp(min(worst[chosen].max(), 700)):.2f})."
-        )
-        remedy = "Read the local slopes and the law rather than one exponent, or move to "
-        remedy += "larger d." if cells.axis == "d" else f"a narrower range of {cells.axis}."
-        yield arm, _warning("poor_fit", seen, remedy, names)
-
-
-def few_dims(cells: Cells, crossings: Crossings, lines: Lines) -> Found:
-    measured = _marking(cells, crossings.before[crossings.side == 0])
-    names_of = {
-        arm: names for arm, _, names in _by_arm(cells, measured, lines.measured < LEAST_VALUES)
-    }
-    for arm, series in cells.series_of_arms(1).items():
-        if lines.measured[series] < LEAST_VALUES:
-            names = names_of.get(arm, [])
-            where = f"only at {_values(cells, names)}" if names else f"at no {cells.axis}"
-            result = "the law cannot be checked" if len(names) > 1 else "there is no exponent"
-            remedy = (
-                f"Measure it at {LEAST_VALUES} or more values of {cells.axis}, "
-                "over as wide a range as you can."
-            )
-            yield arm, _warning("few_dims", f"n* is measured {where}, so {result}.", remedy, names)
-
-
-def few_seeds(cells: Cells, crossings: Crossings) -> Found:
-    measured = crossings.side == 0
-    ends = _marking(cells, np.r_[crossings.before[measured], crossings.after[measured]])
-    for arm, _, names in _by_arm(cells, ends & (cells.seeds < LEAST_SEEDS)):
-        seen = (
-            f"n* rests on fewer than {LEAST_SEEDS} seeds at {_listing(cells, names)}, "
-            "so its interval says little about how seeds vary."
-        )
-        yield arm, _warning("few_seeds", seen, "Run at least 5 seeds.", names)
-
-
-def _warning(code: WarningCode, seen: str, remedy: str, names: list[CellName]) -> ArmWarning:
-    return ArmWarning(code=code, message=f"{seen} {remedy}", remedy=remedy, cells=tuple(names))
-
-
-def _marking(cells: Cells, chosen: Array) -> Array:
-    return np.isin(np.arange(len(cells.n)), chosen)
-
-
-def _by_arm(
-    cells: Cells, marked: Array, of_series: Array | None = None
-) -> Iterator[tuple[int, Array, list[CellName]]]:
-    """The marked cells of each arm that has any, leaving out the effort check's."""
-    if of_series is not None:
-        marked = marked & of_series[cells.series.owner][cells.curves.owner]
+def _by_arm(cells: Cells, marked: Array) -> Iterator[tuple[Affected, Array]]:
+    """The marked cells of each arm that has any, and their indices; none of the effort check."""
     chosen = np.flatnonzero(marked & (cells.effort == 1))
     for own in Segments.by(cells.arm[chosen]).slices:
-        mine = chosen[own]
-        yield int(cells.arm[mine[0]]), mine, _names(cells.x[mine], cells.d[mine], cells.n[mine])
-
-
-def _names(x: Array, d: Array, n: Array) -> list[CellName]:
-    return [CellName(**at, n=size) for at, size in zip(places(x, d), n.tolist(), strict=True)]
-
-
-def _values(cells: Cells, names: list[CellName]) -> str:
-    return _some([f"{cells.axis}={name.x}" for name in names])
-
-
-def _listing(cells: Cells, names: list[CellName]) -> str:
-    sizes: dict[float, list[str]] = defaultdict(list)
-    for name in names:
-        sizes[name.x].append(str(name.n))
-    return _some([f"{cells.axis}={x} (n={_some(own)})" for x, own in sizes.items()])
+        yield Affected.of(cells, int(cells.arm[chosen[own.start]]), chosen[own]), chosen[own]
 
 
 def _some(phrases: list[str]) -> str:
     if len(phrases) > MOST_NAMED:
         phrases = [*phrases[: MOST_NAMED - 1], f"{len(phrases) - MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
 
 
-def _trials(count: int) -> str:
-    return "1 trial" if count == 1 else f"{count} trials"
+def _trials(counts: Array) -> str:
+    return "1 trial" if counts.sum() == 1 else f"{counts.sum()} trials"

@@ -1,7 +1,7 @@
 """Which of a table's columns holds which of a trial's values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import pyarrow.compute as pc
@@ -94,6 +94,18 @@ def _axis_of(table: Table, chosen: str | None) -> tuple[str, dict[str, list[int]
             f"the table mixes the axes {listed(map(quoted, written))}; fit the rows of each apart"
         )
     return written[0], {} if written == ["d"] else {"x": [column["x"]]}
+
+
+def column_mapping(pairs: Iterable[str]) -> dict[str, str]:
+    """From ``["test_error=val_mse"]``, as a command or a query has it, to a mapping."""
+    mapping: dict[str, str] = {}
+    for pair in pairs:
+        ours, _, theirs = (part.strip() for part in pair.partition("="))
+        if not (ours and theirs):
+            raise InputError(f"a column is named as in test_error=val_mse, not as {pair[:100]!r}")
+        if mapping.setdefault(ours, theirs) != theirs:
+            raise InputError(f"two columns are named for {ours[:100]!r}")
+    return mapping
 
 
 def how_to_map(field: str, name: str = "NAME") -> str:

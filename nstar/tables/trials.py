@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from nstar.errors import InputError
-from nstar.estimates import rounded
 from nstar.settings import load_settings
+from nstar.spec.fields import rounded
 from nstar.statistics.columns import CONTEXT, KNOWN, MEASURED, TEXT
 from nstar.tables.labels import label_key
 from nstar.tables.names import HOW_TO_CHOOSE_AXIS, Names, how_to_map
-from nstar.tables.numbers import Numbers, read_numbers
+from nstar.tables.numbers import read_numbers
 from nstar.tables.reading import TableSource, read_table
 from nstar.tables.table import Flags, Table, listed, name_key, quoted, strings
 
@@ -88,7 +88,7 @@ def _extras(table: Table, place: Mapping[str, int]) -> dict[str, int]:
 def _values(table: Table, place: Mapping[str, int]) -> dict[str, Any]:
     numeric = {field: column for field, column in place.items() if field not in TEXT}
     counts = [numeric[field] for field in ("d", "n", "seed") if field in numeric]
-    numbers: list[Numbers] = read_numbers(table, list(numeric.values()), whole=counts)
+    numbers = read_numbers(table, list(numeric.values()), whole=counts)
     values: dict[str, Any] = {}
     for (field, column), read in zip(numeric.items(), numbers, strict=True):
         if field not in ("seed", "seconds"):  # no result depends on a time, such as 0:01:23
@@ -101,11 +101,7 @@ def _values(table: Table, place: Mapping[str, int]) -> dict[str, Any]:
 
 def _text(table: Table, column: int) -> pd.Series:
     codes, labels = table.text(column)
-    return (
-        pd.Series([label or None for label in labels], dtype=object)
-        .take(codes)
-        .reset_index(drop=True)
-    )
+    return pd.Series(np.array([label or None for label in labels], object)[codes], dtype=object)
 
 
 def _check_numbers(table: Table, trials: pd.DataFrame, place: Mapping[str, int]) -> None:
@@ -180,10 +176,8 @@ def _states(trials: pd.DataFrame) -> Any:
     """Sets the errors to agree: infinite if a trial diverged, and NaN if it was lost."""
     trials.loc[_in_state(trials, DIVERGED), "test_error"] = np.inf
     trials.loc[_in_state(trials, LOST), "test_error"] = np.nan
-    errors = trials["test_error"].to_numpy()
-    return np.array(["done", "diverged", "failed"], dtype=object)[
-        np.isinf(errors) + 2 * np.isnan(errors)
-    ]
+    states, errors = np.array(["done", "diverged", "failed"], object), trials["test_error"]
+    return states[np.isinf(errors) + 2 * np.isnan(errors)]
 
 
 def _without_repeats(
@@ -217,11 +211,8 @@ def _remedy(table: Table, found: Mapping[str, list[int]], first: int, second: in
         if len(strings(table.columns[column].take([first, second])).unique()) > 1
     ]
     differ = f"They differ in {listed(differing)}. " if differing else ""
-    for field in ("seed", "arm"):
-        if field not in found:
-            return (
-                f"The table has no {field} column to tell them apart. {differ}{how_to_map(field)}"
-            )
+    if field := next((field for field in ("seed", "arm") if field not in found), None):
+        return f"The table has no {field} column to tell them apart. {differ}{how_to_map(field)}"
     if differing:
         arm = "+".join([*(table.names[column] for column in found["arm"]), "NAME"])
         remedy = f"{differ}Keep one, or make that column part of the arm. {how_to_map('arm', arm)}"

@@ -8,7 +8,8 @@ import pytest
 
 import nstar
 from nstar.errors import InputError
-from nstar.search import Outcome, asked_cells, expected_cells
+from nstar.ladder import Outcome
+from nstar.search import asked_cells, expected_cells
 from nstar.settings import Settings
 from nstar.spec.admission import admit
 from nstar.statistics.analysis import analyse

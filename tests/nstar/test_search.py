@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nstar import SweepSpec
-from nstar.ladder import ladder
-from nstar.search import Outcome, asked_cells, expected_cells
+from nstar.ladder import Outcome, ladder
+from nstar.search import asked_cells, expected_cells
 from nstar.trials import Cell
 
 NET = {"model": {"kind": "fcn", "widths": [4]}}

@@ -47,7 +47,7 @@ def fit(
 ) -> Results:
     """Results for a table of trials run elsewhere."""
     from nstar.statistics.analysis import analyse
-    from nstar.tables.mapping import column_mapping
+    from nstar.tables.names import column_mapping
     from nstar.tables.trials import read_trials
 
     trials = read_trials(

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nstar.search import Outcome, asked_cells, expected_cells
+from nstar.ladder import Outcome
+from nstar.search import asked_cells, expected_cells
 from nstar.spec.base import Device
 from nstar.spec.sweep import SampleRange
 from nstar.status import Fault, TrialCounts

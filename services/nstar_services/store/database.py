@@ -5,26 +5,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import URL, Connection, Double, Table, create_engine, event, exc, make_url
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 
+if TYPE_CHECKING:
+    from sqlalchemy.dialects.sqlite import Insert
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Upsert = sqlite.Insert | postgresql.Insert
-
-_INSERTS: dict[str, Callable[[Table], Upsert]] = {
-    "sqlite": sqlite.insert,
-    "postgresql": postgresql.insert,
-}
 _PAUSES = (0.0, 0.05, 0.2, 0.5)
 _CONFLICTS = ("40001", "40P01")  # PostgreSQL undid a transaction to let another through
 
@@ -165,9 +162,9 @@ def _tcp_limits(url: URL) -> dict[str, int]:
     return {name: value for name, value in limits.items() if name not in url.query}
 
 
-def upsert(connection: Connection, table: Table) -> Upsert:
-    """An INSERT that takes an ON CONFLICT clause."""
-    return _INSERTS[connection.dialect.name](table)
+def upsert(dialect: str, table: Table) -> "Insert":
+    """An INSERT that takes an ON CONFLICT clause. Only the dialect in use is loaded."""
+    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
 
 
 def put(
@@ -183,8 +180,8 @@ def put(
 
 
 @cache  # building the statement costs more than running it
-def _put(dialect: str, table: Table, replacing: str | None, only_null: bool) -> Upsert:
-    add = _INSERTS[dialect](table)
+def _put(dialect: str, table: Table, replacing: str | None, only_null: bool) -> "Insert":
+    add = upsert(dialect, table)
     if replacing is None:
         return add.on_conflict_do_nothing()
     return add.on_conflict_do_update(

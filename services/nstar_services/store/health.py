@@ -83,7 +83,7 @@ def take_lock(connection: Connection, name: str, holder: str, seconds: float) ->
     if present is not None and _known_dead(present):
         free |= locks.c.holder == present
     values = {"holder": holder, "expires_at": Now() + seconds}
-    take = upsert(connection, locks).values(name=name, **values)
+    take = upsert(connection.dialect.name, locks).values(name=name, **values)
     take = take.on_conflict_do_update(index_elements=["name"], set_=values, where=free)
     return connection.scalar(take.returning(locks.c.name)) is not None
 
@@ -140,7 +140,7 @@ class Health(Transactional):
             "figures": {"workers": list(map(asdict, workers)), "cpus": cpus, "gpus": gpus},
             "expires_at": Now() + seconds,
         }
-        beat = upsert(connection, heartbeats).values(component=component, **values)
+        beat = upsert(connection.dialect.name, heartbeats).values(component=component, **values)
         connection.execute(beat.on_conflict_do_update(index_elements=["component"], set_=values))
 
     def has_dispatcher(self) -> bool:

@@ -210,12 +210,8 @@ class Queue(Transactional):
         """A vast update is written in parts, with pauses in which other writers get their turn."""
         for change in updates:
             while len(change.members) > _MOST_MEMBERS:
-                part, change.members = (
-                    change.members[:_MOST_MEMBERS],
-                    change.members[_MOST_MEMBERS:],
-                )
-                self._save([replace(change, members=part, events=[])])
-                change.dropped = []
+                self._save([replace(change, members=change.members[:_MOST_MEMBERS], events=[])])
+                change.members, change.dropped = change.members[_MOST_MEMBERS:], []
                 time.sleep(_WRITERS_TURN_SECONDS)
         self._save(updates)
 

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, select
 from nstar.spec.sweep import SweepSpec
 from nstar.trials import Trace, TrialRecord
 from nstar_services.store.schema import members, recipes, trials
+from nstar_services.store.sweeps import spec_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,26 +39,22 @@ def unpack(packed: bytes) -> Trace:
 
 
 def trial_row(recipe: str, record: TrialRecord) -> dict[str, Any]:
-    return {
+    return vars(record) | {
         "recipe": recipe,
-        "n": record.n,
-        "seed": record.seed,
-        "state": record.state,
-        "train_error": record.train_error,
-        "test_error": record.test_error,
-        "param_norm": record.param_norm,
-        "seconds": record.seconds,
         "extras": {name: float(v) for name, v in record.extras.items() if math.isfinite(v)},
         "trace": record.trace and pack(record.trace),
     }
 
 
-def read_rows(
-    connection: Connection, sweep: int, spec: SweepSpec, *, limit: int | None, offset: int
-) -> "pd.DataFrame":
-    """A sweep's finished and failed trials, as ``sweep_table`` takes them."""
+def read_table(
+    connection: Connection, sweep: int, limit: int | None = None, offset: int = 0
+) -> tuple[SweepSpec, "pd.DataFrame"]:
+    """A sweep's spec, and its finished and failed trials."""
     import pandas as pd
 
+    from nstar.trial_table import sweep_table
+
+    spec = spec_of(connection, sweep)
     place = [members.c.arm, members.c.effort, members.c.x, members.c.n, members.c.seed]
     measured = [trials.c[name] for name in ("state", *_MEASURES, "extras")]
     query = (
@@ -82,4 +79,4 @@ def read_rows(
     # In chunks, because Python's objects take ten times the room of the columns.
     table = pd.concat([*map(frame, result.partitions(_CHUNK))] or [frame([])], ignore_index=True)
     arms = table["arm"].map(labels).astype("str")
-    return table.assign(arm=arms, state=table["state"].fillna("failed"))
+    return spec, sweep_table(spec, table.assign(arm=arms, state=table["state"].fillna("failed")))

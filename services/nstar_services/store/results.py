@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
@@ -12,16 +12,16 @@ from nstar import __version__
 from nstar.spec.sweep import SweepSpec
 from nstar.trials import Cell, Recipe, Trace
 from nstar_services.store.database import Database, Transactional, reads
-from nstar_services.store.records import ITS_TRIAL, read_rows, unpack
+from nstar_services.store.records import ITS_TRIAL, read_table, unpack
 from nstar_services.store.schema import documents, members, recipes, trials
-from nstar_services.store.sweeps import bounded, find, spec_of, statuses
+from nstar_services.store.sweeps import bounded, find, statuses
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from nstar.ladder import Outcome
     from nstar.report import Study
     from nstar.results import Results
-    from nstar.search import Outcome
 
 
 def analysed(spec: SweepSpec, table: "pd.DataFrame") -> "Results":
@@ -41,14 +41,6 @@ def versions_of(connection: Connection, sweep: int) -> dict[str, str]:
     return {"nstar": __version__} | {name: ", ".join(sorted(v)) for name, v in found.items()}
 
 
-def _table(
-    connection: Connection, sweep: int, spec: SweepSpec, limit: int | None = None, offset: int = 0
-) -> "pd.DataFrame":
-    from nstar.trial_table import sweep_table
-
-    return sweep_table(spec, read_rows(connection, sweep, spec, limit=limit, offset=offset))
-
-
 def _final(connection: Connection, sweep: int) -> tuple["Results | None", dict[str, str] | None]:
     from nstar.results import Results
 
@@ -57,37 +49,40 @@ def _final(connection: Connection, sweep: int) -> tuple["Results | None", dict[s
     return Results.model_validate_json(results) if results else None, versions
 
 
-def _traces(connection: Connection, sweep: int, arm: int, cell: Cell) -> dict[int, Trace]:
-    place = {"sweep": sweep, "arm": arm, "effort": cell.effort, "x": cell.x, "n": cell.n}
-    query = select(members.c.seed, trials.c.trace).join(trials, ITS_TRIAL)
-    query = query.where(*(members.c[name] == value for name, value in place.items()))
-    rows = connection.execute(query.order_by(members.c.seed))
-    return {seed: unpack(packed) for seed, packed in rows if packed}
-
-
-def _nearest_cells(table: "pd.DataFrame", results: "Results") -> list[Cell]:
-    """For each arm and x, the cell nearest to n*."""
+def _traces(
+    connection: Connection, sweep: int, table: "pd.DataFrame", results: "Results"
+) -> dict[Cell, dict[int, Trace]]:
+    """By seed, the traces of the cell nearest to each n*."""
     ran = table[(table["effort"] == 1) & (table["state"] != "failed")]
-    sizes = ran.groupby(["arm", "x"])["n"].unique().to_dict()
-    return [
-        Cell(arm, at.x, int(min(sizes[arm, at.x], key=lambda n: abs(math.log(n / at.n)))))
-        for arm, found in results.arms.items()
-        for at in found.thresholds
-        if (arm, at.x) in sizes
-    ]
+    curves = ran.groupby(["arm", "x", "arm_order"])["n"].unique().to_dict()
+    n_star = {(label, at.x): at.n for label, arm in results.arms.items() for at in arm.thresholds}
+    found: dict[Cell, dict[int, Trace]] = {}
+    for (label, x, arm), sizes in curves.items():
+        n = min(sizes.tolist(), key=lambda n: abs(math.log(n / n_star.get((label, x), n))))
+        query = select(members.c.seed, trials.c.trace).join(trials, ITS_TRIAL)
+        place = {"sweep": sweep, "arm": arm, "effort": 1, "x": x, "n": n}
+        query = query.where(*(members.c[name] == value for name, value in place.items()))
+        for seed, packed in connection.execute(query.order_by(members.c.seed)):
+            if packed:
+                found.setdefault(Cell(label, x, n), {})[seed] = unpack(packed)
+    return found
 
 
 class SweepResults(Transactional):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self._interim: LRUCache[tuple[str, int], Results] = LRUCache(32)
-        self._analysing = threading.RLock()
+        self._analysing = threading.Lock()
+
+    def table(self, sweep_id: str) -> "pd.DataFrame":
+        """Every trial that has finished or failed."""
+        return self.spec_and_table(sweep_id)[1]
 
     @reads
-    def table(self, connection: Connection, sweep_id: str) -> "pd.DataFrame":
-        """Every trial that has finished or failed."""
-        number = find(connection, sweep_id).number
-        return _table(connection, number, spec_of(connection, number))
+    def spec_and_table(
+        self, connection: Connection, sweep_id: str
+    ) -> tuple[SweepSpec, "pd.DataFrame"]:
+        return read_table(connection, find(connection, sweep_id).number)
 
     @reads
     def trials(
@@ -95,36 +90,25 @@ class SweepResults(Transactional):
     ) -> tuple["pd.DataFrame", int]:
         """A page of the table, and how many rows it has in all."""
         row = find(connection, sweep_id)
-        spec = spec_of(connection, row.number)
-        page = _table(connection, row.number, spec, bounded(limit), bounded(offset))
+        _, page = read_table(connection, row.number, bounded(limit), bounded(offset))
         return page, row.done + row.failed
 
     def results(self, sweep_id: str) -> "Results":
         """The results stored at its end, or else those of the trials so far."""
         row, final = self._stored(sweep_id)
-        if final is not None:
-            return final
-        with self._analysing:  # many clients that ask at once share one analysis
-            known = self._interim.get((row.id, row.revision))
-            return known or self._analyse(row, self.spec_and_table(sweep_id))
+        return final or self._analyse(row, lambda: self.spec_and_table(sweep_id))
 
     @reads
     def _stored(self, connection: Connection, sweep_id: str) -> tuple[Row[Any], "Results | None"]:
         row = find(connection, sweep_id)
         return row, _final(connection, row.number)[0]
 
-    @reads
-    def spec_and_table(
-        self, connection: Connection, sweep_id: str
-    ) -> tuple[SweepSpec, "pd.DataFrame"]:
-        number = find(connection, sweep_id).number
-        spec = spec_of(connection, number)
-        return spec, _table(connection, number, spec)
-
-    def _analyse(self, row: Row[Any], sweep: tuple[SweepSpec, "pd.DataFrame"]) -> "Results":
-        with self._analysing:
+    def _analyse(
+        self, row: Row[Any], read: Callable[[], tuple[SweepSpec, "pd.DataFrame"]]
+    ) -> "Results":
+        with self._analysing:  # many clients that ask at once share one analysis
             if (key := (row.id, row.revision)) not in self._interim:
-                self._interim[key] = analysed(*sweep)
+                self._interim[key] = analysed(*read())
             return self._interim[key]
 
     def study(self, sweep_id: str) -> "Study":
@@ -133,46 +117,33 @@ class SweepResults(Transactional):
 
         def read(connection: Connection) -> tuple[Any, ...]:
             row = find(connection, sweep_id)
-            spec = spec_of(connection, row.number)
             final, versions = _final(connection, row.number)
             versions = versions or versions_of(connection, row.number)
             status = statuses(connection, [row])[0]
-            return row, spec, _table(connection, row.number, spec), final, versions, status
+            return row, *read_table(connection, row.number), final, versions, status
 
         row, spec, table, final, versions, status = self.database.run(read, write=False)
-        results = final or self._analyse(row, (spec, table))
-        traces = self._traces(row.number, spec, _nearest_cells(table, results))
+        results = final or self._analyse(row, lambda: (spec, table))
+        traces = self.database.run(lambda c: _traces(c, row.number, table, results), write=False)
         return Study(
-            results=results,
-            table=table,
-            spec=spec,
-            status=status,
-            versions=versions,
-            traces={cell: seeds for cell, seeds in traces.items() if seeds},
+            results=results, table=table, spec=spec, status=status, versions=versions, traces=traces
         )
-
-    @reads
-    def _traces(
-        self, connection: Connection, sweep: int, spec: SweepSpec, cells: Iterable[Cell]
-    ) -> dict[Cell, dict[int, Trace]]:
-        arms = list(spec.arms)
-        return {cell: _traces(connection, sweep, arms.index(cell.arm), cell) for cell in cells}
 
     @reads
     def cached_outcomes(
         self, connection: Connection, recipe: Recipe, seeds: int
     ) -> dict[int, "Outcome"]:
         """By n, the cells whose first ``seeds`` seeds are all in the cache."""
-        import numpy as np
-
-        from nstar.search import Outcome
+        from nstar.ladder import Outcome
 
         query = select(trials.c.n, trials.c.test_error, trials.c.train_error)
         query = query.where(trials.c.recipe == recipe.key, trials.c.seed < seeds)
         cells: dict[int, list[tuple[float, float]]] = {}
         for n, test, train in connection.execute(query.order_by(trials.c.n, trials.c.seed)):
             cells.setdefault(n, []).append((test, train))
-        return {n: Outcome(*np.array(cell).T) for n, cell in cells.items() if len(cell) == seeds}
+        return {
+            n: Outcome(*zip(*own, strict=True)) for n, own in cells.items() if len(own) == seeds
+        }
 
     @reads
     def cached_counts(

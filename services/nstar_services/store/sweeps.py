@@ -122,7 +122,7 @@ class Sweeps(Transactional):
 
     @writes
     def _submit(self, connection: Connection, values: dict[str, Any], spec: str) -> Status:
-        new = upsert(connection, sweeps).values(created_at=Now(), **values)
+        new = upsert(connection.dialect.name, sweeps).values(created_at=Now(), **values)
         if row := connection.execute(new.on_conflict_do_nothing().returning(sweeps)).first():
             connection.execute(insert(documents), {"sweep": row.number, "spec": spec})
             return _announce(connection, row, "submitted", "Submitted.")

@@ -8,11 +8,7 @@ from sqlalchemy import Connection, bindparam, case, delete, func, update
 from nstar.spec.sweep import SweepSpec
 from nstar.status import Fault, SweepState, TrialCounts
 from nstar_services.store.database import Now, put
-from nstar_services.store.schema import (
-    documents,
-    members,
-    sweeps,
-)
+from nstar_services.store.schema import documents, members, sweeps
 from nstar_services.store.sweeps import add_event
 
 _CHUNK = 5000

@@ -1,7 +1,6 @@
 import gzip
 import json
 import shutil
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from alembic import command
 from alembic.autogenerate import compare_metadata
-from alembic.config import Config
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from sqlalchemy import MetaData, inspect, text
 
 from nstar.errors import InputError, UnavailableError
@@ -20,9 +18,10 @@ from nstar.settings import Settings
 from nstar_services.store import Store, migrations, schema
 from nstar_services.store.database import Database, database_url, sqlite_url
 from nstar_services.store.queue import Queue
+from tests.services.store.releases import schema_0001
 from tests.services.store.releases.make import facts
 from tests.support.service import environment
-from tests.support.stored import fill, spec_of
+from tests.support.stored import spec_of
 
 RELEASES = sorted((Path(__file__).parent / "releases").glob("*.db.gz"))
 
@@ -38,11 +37,37 @@ def described(connection):
     }
 
 
-def test_migrations_give_the_schema_that_the_code_declares(store):
-    with store.database.begin(write=True) as connection:
-        context = MigrationContext.configure(
-            connection, opts={"version_table": migrations.VERSION_TABLE}
-        )
+@pytest.fixture
+def first_release(settings, tmp_path):
+    """The first release's schema on this database, with the rows that it stored."""
+    (path := tmp_path / "old.db").write_bytes(gzip.decompress(RELEASES[0].read_bytes()))
+    settings.home.mkdir()
+    with (
+        closing(Database(sqlite_url(path))) as old,
+        closing(Database(database_url(settings))) as new,
+    ):
+        with old.begin(write=False) as source, new.begin(write=True) as target:
+            with Operations.context(MigrationContext.configure(target)):
+                schema_0001.upgrade()
+            migrations.VERSION.create(target)
+            (tables := MetaData()).reflect(target)
+            for table in tables.sorted_tables:
+                if rows := source.execute(table.select()).mappings().all():
+                    target.execute(table.insert(), rows)
+        yield new
+
+
+def assert_reads_as(release, store):
+    expected = json.loads(release.with_suffix("").with_suffix(".json").read_text())
+    assert {s.id: facts(store.study(s.id)) for s in store.sweeps()[0]} == expected
+
+
+def test_migrations_keep_the_rows_and_give_the_schema_of_a_new_database(first_release, settings):
+    with Store.open(settings) as store:
+        assert_reads_as(RELEASES[0], store)
+    with first_release.begin(write=True) as connection:
+        options = {"version_table": migrations.VERSION.name}
+        context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, schema.metadata) == []
         migrated = described(connection)
         schema.metadata.drop_all(connection)
@@ -61,58 +86,31 @@ def test_many_can_open_a_new_database_at_once(settings):
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_every_earlier_release_database_opens(store, release, tmp_path):
-    expected = json.loads(release.with_suffix("").with_suffix(".json").read_text())
     (tmp_path / "nstar.db").write_bytes(gzip.decompress(release.read_bytes()))
     store.restore(tmp_path / "nstar.db")
     with Store.open(Settings(home=tmp_path, database_url=None)) as in_place:
         for opened in (store, in_place):
-            assert {s.id: facts(opened.study(s.id)) for s in opened.sweeps()[0]} == expected
+            assert_reads_as(release, opened)
 
 
-def test_stored_engines_that_are_gone_become_module(store, tmp_path):
-    """Only a GPU settles on `triton`, so the first release's database is edited to look so."""
-    path = tmp_path / "old.db"
-    path.write_bytes(gzip.decompress(RELEASES[0].read_bytes()))
+def test_stored_engines_that_are_gone_become_module(first_release, settings):
+    """Only a GPU settles on `triton`, so the stored rows are edited to look so."""
     placement = {"gpus": [1.0] * 3, "engines": {"0/8/1": ["cuda", "triton"]}}
-    with closing(sqlite3.connect(path, isolation_level=None)) as old:
-        edit = "UPDATE nstar_documents SET spec = replace(spec, ?, ?), placement = ?"
-        old.execute(edit, ('"engine":"auto"', '"engine":"triton"', json.dumps(placement)))
-    store.restore(path)
-    (queued,), _ = store.sweeps(state="queued")
-    stored = Queue(store.database, "reader").load(queued.id)
+    with first_release.begin(write=True) as connection:
+        edit = """UPDATE nstar_documents SET placement = :placement,
+            spec = replace(spec, '"engine":"auto"', '"engine":"triton"')"""
+        connection.execute(text(edit), {"placement": json.dumps(placement)})
+    with Store.open(settings) as store:
+        (queued,), _ = store.sweeps(state="queued")
+        stored = Queue(store.database, "reader").load(queued.id)
     assert {arm.training.engine for arm in stored.spec.arms.values()} == {"module"}
     assert stored.placement["engines"] == {"0/8/1": ["cuda", "module"]}
 
 
-def test_a_current_database_opens_without_alembic(store, settings):
-    code = "import sys; from nstar.settings import Settings; from nstar_services.store import Store"
-    code += "; Store.open(Settings()); sys.exit('alembic' in sys.modules)"
+def test_only_an_upgrade_loads_alembic(settings):
+    code = f"{OPEN}Store.open(Settings()); sys.exit('alembic' in sys.modules)"
     env = environment(settings.home, NSTAR_DATABASE_URL=settings.database_url or "")
-    assert subprocess.run([sys.executable, "-c", code], env=env).returncode == 0
-
-
-def test_the_first_releases_schema_is_upgraded_in_place_with_its_rows(settings, tmp_path):
-    """On PostgreSQL too: a restore would upgrade the SQLite file, and copy from that."""
-    path = tmp_path / "old.db"
-    path.write_bytes(gzip.decompress(RELEASES[0].read_bytes()))
-    settings.home.mkdir()
-    with (
-        closing(Database(sqlite_url(path))) as old,
-        closing(Database(database_url(settings))) as new,
-        old.begin(write=False) as source,
-        new.begin(write=True) as target,
-    ):
-        config = Config(attributes={"connection": target})
-        config.set_main_option("script_location", str(migrations.FOLDER))
-        command.upgrade(config, "0001")
-        (tables := MetaData()).reflect(target)
-        for table in tables.sorted_tables:
-            rows = source.execute(table.select()).mappings().all()
-            if rows and table.name != migrations.VERSION_TABLE:
-                target.execute(table.insert(), rows)
-    expected = json.loads(RELEASES[0].with_suffix("").with_suffix(".json").read_text())
-    with Store.open(settings) as store:
-        assert {s.id: facts(store.study(s.id)) for s in store.sweeps()[0]} == expected
+    assert subprocess.run([sys.executable, "-c", code, migrations.FOLDER], env=env).returncode == 0
 
 
 def test_a_database_from_a_newer_release_is_refused_untouched(store, settings):
@@ -150,25 +148,23 @@ Store.open(Settings())
 """
 
 
-def test_a_migration_that_is_killed_is_finished_by_the_next_start(
-    store, queue, settings, tmp_path, monkeypatch
+def test_migrations_that_are_killed_are_undone_and_finished_by_the_next_start(
+    first_release, settings, tmp_path, monkeypatch
 ):
-    sweep = fill(store, queue, spec_of())
-    before, head = store.table(sweep), migrations.revisions()[-1]
-    store.close()
+    before, head = first_release.run(described, write=False), migrations.revisions()[-1]
     folder = shutil.copytree(migrations.FOLDER, tmp_path / "migrations")
     (folder / "versions" / "9000_later.py").write_text(NEXT_RELEASE.format(head=head))
     url = settings.database_url or ""
     env = environment(settings.home, NSTAR_DATABASE_URL=url, DIE_HALFWAY="1")
     assert subprocess.run([sys.executable, "-c", OPEN, folder], env=env).returncode == -9
-    with closing(Database(database_url(settings))) as database:
-        assert database.run(migrations.stored_revision, write=False) == head
+    assert first_release.run(migrations.stored_revision, write=False) == "0001"
+    assert first_release.run(described, write=False) == before
 
     monkeypatch.setattr(migrations, "FOLDER", folder)
     with Store.open(settings) as upgraded:
         assert upgraded.database.run(migrations.stored_revision, write=False) == "9000"
-        assert upgraded.status(sweep).name == "tiny+"
-        assert upgraded.table(sweep).equals(before)
+        assert {s.name for s in upgraded.sweeps()[0]} == {"succeeded+", "partial+", "separation+"}
+        assert_reads_as(RELEASES[0], upgraded)
 
 
 @pytest.mark.parametrize("url", ["mysql://me:secret@host/db", "secret", "sqlite://"])

@@ -6,27 +6,28 @@ from contextlib import closing
 from pathlib import Path
 
 from filelock import FileLock
-from sqlalchemy import Connection, inspect, text
+from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select, text
 
 from nstar import __version__
 from nstar.errors import UnavailableError
 from nstar_services.store.database import Database
+from nstar_services.store.schema import metadata
 
 FOLDER = Path(__file__).parent
-VERSION_TABLE = "nstar_schema"
+VERSION = Table("nstar_schema", MetaData(), Column("version_num", String(32), primary_key=True))
 _ADVISORY_LOCK = int.from_bytes(b"nstar")
 _ALEMBIC = threading.Lock()  # it keeps its state in globals
 
 
 def revisions() -> list[str]:
-    """Oldest first. They are read from file names, so that most starts never import Alembic."""
+    """Oldest first. They are read from file names, so that only an upgrade imports Alembic."""
     return sorted(path.name[:4] for path in (FOLDER / "versions").glob("[0-9][0-9][0-9][0-9]_*.py"))
 
 
 def stored_revision(connection: Connection) -> str | None:
-    if not inspect(connection).has_table(VERSION_TABLE):
+    if not inspect(connection).has_table(VERSION.name):
         return None
-    return connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    return connection.scalar(select(VERSION))
 
 
 def migrate(database: Database) -> None:
@@ -62,13 +63,18 @@ def _use_write_ahead_log(path: str) -> None:
 
 
 def _upgrade(database: Database, connection: Connection) -> None:
-    from alembic import command
-    from alembic.config import Config
-
     if not database.is_sqlite:
         connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
     if _is_current(database, connection):
         return  # another process got there first
+    if stored_revision(connection) is None:
+        metadata.create_all(connection)
+        VERSION.create(connection, checkfirst=True)
+        connection.execute(VERSION.insert().values(version_num=revisions()[-1]))
+        return
+    from alembic import command
+    from alembic.config import Config
+
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
     with _ALEMBIC:

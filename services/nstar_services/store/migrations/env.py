@@ -2,11 +2,11 @@
 
 from alembic import context
 
-from nstar_services.store.migrations import VERSION_TABLE
+from nstar_services.store.migrations import VERSION
 
 context.configure(
     connection=context.config.attributes["connection"],
-    version_table=VERSION_TABLE,
+    version_table=VERSION.name,
     transactional_ddl=True,
 )
 context.run_migrations()

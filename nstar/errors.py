@@ -4,8 +4,8 @@ Each message is a sentence fit to show a user. Programs tell errors apart by cla
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 
 class NstarError(Exception):
@@ -56,17 +56,13 @@ class Problem:
     path: str
     message: str
 
-    def under(self, parent: str) -> Self:
+    def under(self, parent: str) -> "Problem":
         """The same fault, seen from the object that holds ``parent``."""
         joint = "." if parent and self.path and not self.path.startswith("[") else ""
-        return replace(self, path=f"{parent}{joint}{self.path}")
+        return Problem(f"{parent}{joint}{self.path}", self.message)
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
-
-
-class UnknownKind(Problem):
-    """A ``kind`` that nothing has registered, though a plug-in might."""
 
 
 class SpecError(InputError):

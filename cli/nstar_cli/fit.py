@@ -1,8 +1,7 @@
 """`nstar fit`: results for a table of trials run elsewhere."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,17 +9,14 @@ from nstar_cli.options import AsJson, Out
 from nstar_cli.output import show, writable_folder, write_files
 
 
-class Statistic(StrEnum):
-    median = "median"
-    mean = "mean"
-
-
 def fit(
     table: Annotated[
         Path, typer.Argument(help="CSV, TSV, xlsx or Parquet, with arm, d, n, seed and test_error.")
     ],
     target_error: Annotated[float, typer.Option(help="The test error that defines n*.")],
-    statistic: Annotated[Statistic, typer.Option(help="How seeds combine.")] = Statistic.median,
+    statistic: Annotated[
+        Literal["median", "mean"], typer.Option(help="How seeds combine.")
+    ] = "median",
     column: Annotated[
         list[str] | None,
         typer.Option(help="A column with another name, as test_error=val_mse. Repeatable."),
@@ -37,10 +33,10 @@ def fit(
     from nstar.tables.names import column_mapping
     from nstar.tables.trials import read_trials
 
-    check_options(target_error, statistic.value)
+    check_options(target_error, statistic)
     folder = out and writable_folder(out)
     trials = read_trials(table, columns=column_mapping(column or ()), axis=axis)
-    results = analyse(trials, target_error=target_error, statistic=statistic.value)
+    results = analyse(trials, target_error=target_error, statistic=statistic)
     show(results, results_view(results), as_json=as_json)
     if folder is not None:
         from nstar.report import Study

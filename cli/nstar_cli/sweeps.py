@@ -6,8 +6,7 @@ service is set or running. So `nstar list` and `nstar results` also work after `
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,18 +18,9 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from nstar.client import Client
-    from nstar.status import Status
     from nstar_services.store import Store
 
-
-class State(StrEnum):
-    queued = "queued"
-    running = "running"
-    paused = "paused"
-    succeeded = "succeeded"
-    partial = "partial"
-    failed = "failed"
-    cancelled = "cancelled"
+State = Literal["queued", "running", "paused", "succeeded", "partial", "failed", "cancelled"]
 
 
 def _address(url: str | None) -> str | None:
@@ -65,12 +55,6 @@ def _service_or_store(url: str | None) -> Iterator["Client | Store"]:
             except NotFoundError as error:
                 where = f"No service is set in NSTAR_URL, so {store.database.name} was searched."
                 raise NotFoundError(f"{error} {where}") from None
-
-
-def _show_status(status: "Status", as_json: bool) -> None:
-    from nstar.report.text import status_view
-
-    show(status, status_view(status), as_json=as_json)
 
 
 def _show_results(
@@ -162,7 +146,7 @@ def list_(
     from nstar.status import SweepPage
 
     with _service_or_store(url) as source:
-        page = source.sweeps(limit=limit, offset=offset, state=state.value if state else None)
+        page = source.sweeps(limit=limit, offset=offset, state=state)
     if isinstance(page, tuple):
         page = SweepPage(items=tuple(page[0]), total=page[1], limit=limit, offset=offset)
     show(page, sweeps_view(page.items), as_json=as_json)
@@ -170,10 +154,18 @@ def list_(
         say(f"There are {more:,} more; add --offset {offset + limit}.")
 
 
-def status(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
-    """Show where a sweep stands."""
-    with _service_or_store(url) as source:
-        _show_status(source.status(sweep_id), as_json)
+def _on_status(name: str, about: str) -> Callable[..., None]:
+    """The command that calls the method of that name, and shows the status that it gives."""
+
+    def command(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
+        from nstar.report.text import status_view
+
+        with _service_or_store(url) as source:
+            status = getattr(source, name)(sweep_id)
+        show(status, status_view(status), as_json=as_json)
+
+    command.__name__, command.__doc__ = name, about
+    return command
 
 
 def results(sweep_id: SweepId, out: Out = None, as_json: AsJson = False, url: Url = None) -> None:
@@ -182,30 +174,6 @@ def results(sweep_id: SweepId, out: Out = None, as_json: AsJson = False, url: Ur
         if (state := source.status(sweep_id).state) != "succeeded":
             say(f"These results are incomplete: the sweep's state is {state}.")
         _show_results(source, sweep_id, out and writable_folder(out), as_json)
-
-
-def cancel(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
-    """Stop a sweep. Its finished trials are kept."""
-    with _service_or_store(url) as source:
-        _show_status(source.cancel(sweep_id), as_json)
-
-
-def pause(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
-    """Start no more of a sweep's jobs until it is resumed."""
-    with _service_or_store(url) as source:
-        _show_status(source.pause(sweep_id), as_json)
-
-
-def resume(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
-    """Go on with a paused sweep."""
-    with _service_or_store(url) as source:
-        _show_status(source.resume(sweep_id), as_json)
-
-
-def retry(sweep_id: SweepId, as_json: AsJson = False, url: Url = None) -> None:
-    """Run only the trials that failed, or that a cancelled sweep never reached."""
-    with _service_or_store(url) as source:
-        _show_status(source.retry(sweep_id), as_json)
 
 
 def delete(sweep_id: SweepId, url: Url = None) -> None:
@@ -219,11 +187,11 @@ COMMANDS: list[Callable[..., None]] = [
     submit,
     plan,
     list_,
-    status,
+    _on_status("status", "Show where a sweep stands."),
     results,
-    cancel,
-    pause,
-    resume,
-    retry,
+    _on_status("cancel", "Stop a sweep. Its finished trials are kept."),
+    _on_status("pause", "Start no more of a sweep's jobs until it is resumed."),
+    _on_status("resume", "Go on with a paused sweep."),
+    _on_status("retry", "Run the trials that failed, or that a cancelled sweep never reached."),
     delete,
 ]

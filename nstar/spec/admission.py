@@ -71,7 +71,8 @@ def _count_problems(spec: SweepSpec, settings: Settings) -> Iterator[Problem]:
 def _pinned(spec: SweepSpec, settings: Settings) -> SweepSpec:
     def pin(task: Task, path: str) -> Task:
         try:
-            return task.pinned(settings.data_folder)
+            found = task.pinned(settings.data_folder)
+            return task if found is task else validated(type(found), found.model_dump(), {})
         except SpecError as error:
             raise DataFileError(problem.under(path) for problem in error.problems) from None
 
@@ -81,7 +82,7 @@ def _pinned(spec: SweepSpec, settings: Settings) -> SweepSpec:
     }
     pinned = spec.model_copy(update={"task": pin(spec.task, "task"), "arms": arms})
     # A file's shape can rule out a d or a model, so what was learnt from it is checked too.
-    return spec if pinned == spec else validated(SweepSpec, pinned.model_dump(), {})
+    return spec if pinned == spec else validated(SweepSpec, pinned, {})
 
 
 def _fitted_samples(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from nstar.errors import Problem, SpecError, UnknownKind
+from nstar.errors import Problem, SpecError
 from nstar.spec.fields import Section
 
 MOST_PROBLEMS = 50
@@ -143,7 +143,7 @@ def _problems(
         elif detail["type"] == "union_tag_invalid":
             kinds = [tag.strip("' ") for tag in context["expected_tags"].split(",")]
             message = f"unknown kind {_shown(context['tag'])}{choices(context['tag'], kinds)}"
-            yield UnknownKind("kind", message).under(path)
+            yield Problem("kind", message).under(path)
         elif detail["type"] == "union_tag_not_found":
             yield Problem("kind", "is required").under(path)
         else:

@@ -25,7 +25,7 @@ from pydantic import (
 )
 from pydantic_core import core_schema
 
-from nstar.errors import Problem, SpecError, UnknownKind
+from nstar.errors import Problem, SpecError
 from nstar.plugins.faults import PluginError
 from nstar.plugins.local import manifest_here
 from nstar.plugins.manifest import PluginManifest, PluginRef, Product
@@ -156,7 +156,7 @@ class Kinds:
         kind = value.get("kind") if isinstance(value, dict) else None
         if not isinstance(kind, str) or kind in self.sections:
             return self._built_in.validate_python(value, context=info.context)
-        ref = self._ref(kind, value.get("plugin"), manifest)
+        ref = self._ref(kind, value.get("plugin"), manifest() if callable(manifest) else manifest)
         if ref.builds not in self.plugged:
             raise SpecError([Problem("plugin", f"is not that of a {self.role}; remove it")])
         return self.plugged[ref.builds].model_validate({**value, "plugin": ref})
@@ -168,7 +168,7 @@ class Kinds:
         if (ref := manifest.find(self.role, kind)) is None:
             known = choices(kind, [*self.sections, *manifest.kinds(self.role)])
             remedy = manifest.fault or "A plug-in's kinds need NSTAR_PLUGINS or --plugin"
-            raise SpecError([UnknownKind("kind", f"unknown kind {kind[:100]!r}{known}. {remedy}")])
+            raise SpecError([Problem("kind", f"unknown kind {kind[:100]!r}{known}. {remedy}")])
         if isinstance(given, dict) and given.get("sha256") not in (None, ref.sha256):
             message = f"the code of {kind!r} has changed; remove this field to use it as it is now"
             raise SpecError([Problem("plugin", message)])

@@ -1,7 +1,7 @@
 """A whole spec: the sweep and its arms."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -155,11 +155,12 @@ class SweepSpec(Section):
         source: bytes | str,
         *,
         settings: "Settings | None" = None,
-        plugins: PluginManifest | None = None,
+        plugins: PluginManifest | Callable[[], PluginManifest] | None = None,
     ) -> Self:
         """Read YAML or JSON. Raises :class:`nstar.SpecError`, naming every faulty field.
 
         ``plugins`` are the kinds that a service offers; without it, those of this process count.
+        A function for them is called only if the spec names a kind that is not built in.
         """
         from nstar.settings import load_settings
         from nstar.spec.reading import read_document

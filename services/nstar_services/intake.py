@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from nstar.errors import DataFileError, NotFoundError, Problem, SpecError, UnknownKind
+from nstar.errors import DataFileError, NotFoundError, Problem
 from nstar.plans import Plan, make_plan
-from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
 from nstar.spec.admission import Admitted, admit
 from nstar.spec.base import Task
@@ -28,21 +28,11 @@ DATA_FOLDER = "data folder"
 Holder = TypeVar("Holder", SweepSpec, Arm)
 
 
-def parsed(source: bytes, store: Store, settings: Settings) -> SweepSpec:
-    """The spec, checked against the plug-ins on offer without importing any."""
-    # Only a spec that may need it waits for an edited plug-in to be read again.
-    try:
-        spec = SweepSpec.parse(source, settings=settings, plugins=PluginManifest())
-    except SpecError as error:
-        if not any(isinstance(problem, UnknownKind) for problem in error.problems):
-            raise
-        spec = None
-    return spec or SweepSpec.parse(source, settings=settings, plugins=on_offer(store))
-
-
 def admitted(source: bytes, store: Store, settings: Settings) -> Admitted:
     """The spec as it would run here. Raises ``InputError`` for one that cannot."""
-    return admit(parsed(source, store, settings), settings)
+    # Only a spec that names a plug-in waits for an edited one to be read again.
+    plugins = cache(lambda: on_offer(store))
+    return admit(SweepSpec.parse(source, settings=settings, plugins=plugins), settings)
 
 
 def admit_here(spec: SpecLike, store: Store, settings: Settings) -> tuple[Settings, Admitted]:

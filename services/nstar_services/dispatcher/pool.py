@@ -192,7 +192,7 @@ class WorkerPool:
         if reply.error is None:
             return [(task, reply)]
         endings: list[Ending] = [(task, Failure(Cause.ERROR, reply.error, reply.traceback))]
-        if slot.gpus and "CUDA" in reply.error:  # its process may never use the GPU again
+        if slot.gpus:  # after some errors a process can never use its GPU again
             endings += self._stop(slot)
         return endings
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from nstar.errors import NstarError
+from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import receive
 from nstar.trials import Job, Recipe
 from nstar_services.executors.messages import WorkerReply
@@ -35,11 +36,12 @@ def answer(call: bytes) -> bytes:
                 reply = _data(recipe, *trials[0], code)
         return pickle.dumps(reply)
     except BaseException as error:
-        named = isinstance(error, NstarError)
-        message = str(error) if named else f"{type(error).__name__}: {error}"
-        # A plug-in's error brings the lines of its author's code, which say more than ours.
-        message, heading, frames = message.partition("\nTraceback (most recent call last):")
-        trace = ((heading + frames).strip() or traceback.format_exc())[-_LONGEST_TRACEBACK:]
+        message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
+        if isinstance(error, PluginError):
+            message, trace = error.message, error.traceback or trace
+        elif isinstance(error, NstarError):
+            message = str(error)
+        trace = trace[-_LONGEST_TRACEBACK:]
         return pickle.dumps(
             WorkerReply(error=_printable(message[:_LONGEST_MESSAGE]), traceback=_printable(trace))
         )

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
@@ -30,7 +31,10 @@ def find(connection: Connection, sweep_id: str, *, lock: bool = False) -> Row[An
 
 def spec_of(connection: Connection, number: int) -> SweepSpec:
     stored = select(documents.c.spec).where(documents.c.sweep == number)
-    return SweepSpec.model_validate_json(connection.execute(stored).scalar_one())
+    return _parsed(connection.execute(stored).scalar_one())
+
+
+_parsed = lru_cache(32)(SweepSpec.model_validate_json)
 
 
 def add_event(connection: Connection, number: int, kind: str, message: str) -> None:

@@ -16,7 +16,7 @@ from nstar.errors import NotFoundError, NstarError, UnavailableError
 from nstar.settings import Settings
 from nstar_services.executors.processes import WarmParent
 from nstar_services.supervisor.children import MOST_FAILURES, Child, module
-from nstar_services.supervisor.claims import require_disk, service_on_same_database
+from nstar_services.supervisor.claims import claimed_url, require_disk, service_on_same_database
 
 if TYPE_CHECKING:
     from nstar_services.store import Store
@@ -49,7 +49,8 @@ class Session:
         if self._log.tell() > _LOG_BYTES:
             self._log.truncate(0)
         self.parent = WarmParent(self._log)
-        self._exporter = Child("exporter", module("nstar_services.tracking", "--named"), settings)
+        options = "--named", f"--ui={claimed_url(settings, 'ui') or ''}"
+        self._exporter = Child("exporter", module("nstar_services.tracking", *options), settings)
         # Unlike `atexit`, this also runs at the end of a process of multiprocessing's.
         self._at_exit = Finalize(None, self.close, exitpriority=-1)
 

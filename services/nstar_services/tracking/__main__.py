@@ -8,7 +8,6 @@ import threading
 from contextlib import closing
 
 from nstar.errors import NstarError
-from nstar.settings import load_settings
 from nstar_services.tracking.location import Location
 from nstar_services.tracking.process import BackendProcess
 
@@ -24,25 +23,29 @@ def _named() -> set[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--named", action="store_true", help="only sweeps whose id comes on stdin")
-    parser.add_argument("--server", metavar="URL", help="where nstar serves the UI; it is watched")
+    parser.add_argument("--ui", metavar="URL", help="where nstar serves the UI, for links")
+    parser.add_argument("--watch", action="store_true", help="MLflow is up only if that UI answers")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("nstar_services").setLevel(logging.INFO)
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[variable] = "1"
     try:
-        settings = load_settings()
-        with closing(BackendProcess(Location.of(settings))) as backend:
+        with closing(BackendProcess()) as backend:  # first, since its imports take longest
+            from nstar.settings import load_settings
+
+            settings = load_settings()
+            backend.open(Location.of(settings))
             # It shares the cores with training. No signal is caught: an export may be cut anywhere.
             os.nice(5)
-            from nstar_services.store import Store  # beside the import of MLflow, not before it
-            from nstar_services.supervisor.claims import claimed_url
+            from nstar_services.store import Store
             from nstar_services.tracking.exporter import Exporter
 
             with Store.open(settings, durable=False) as store:
-                ui_url = options.server or claimed_url(settings, "ui")
-                watch, only = bool(options.server), _named() if options.named else None
-                Exporter(settings, store, backend, only=only, ui_url=ui_url, watch_ui=watch).run()
+                only = _named() if options.named else None
+                Exporter(
+                    settings, store, backend, only=only, ui_url=options.ui, watch_ui=options.watch
+                ).run()
     except NstarError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -102,6 +102,10 @@ class Backend:
             embedded.defer_syncs()
         return MlflowClient(self._location.uri)
 
+    def connect(self) -> None:
+        """Load and open the store ahead of the first call. A server is not contacted."""
+        _ = self._client
+
     def sync(self) -> None:
         if self._location.embedded:
             embedded.sync(self._location)

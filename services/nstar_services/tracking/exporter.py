@@ -4,9 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from http.client import HTTPConnection, HTTPException
 from itertools import count
 from typing import NoReturn, cast
@@ -64,16 +64,16 @@ class Exporter:
         self._location = backend.location
         self._ui_url = self._location.ui_url(ui_url)
         self._lease_seconds = settings.lease_seconds
-        self._home = settings.home
+        self._home, self._drawing = settings.home, ThreadPoolExecutor(1)
         self._process, self._backend = backend, cast(Backend, backend)
         self._holder = new_holder()
         self._behind: dict[str, _Progress] = {}
         self._rested_at = 0.0
         self._problem: str | None = None
+        self._client_ready = False
 
     def run(self) -> NoReturn:
         relinked = self._only is not None
-        self._check_store()  # wait for MLflow's client first: a short sweep is then exported once
         with _repeating(self._report_health, seconds=2):
             while True:
                 try:
@@ -119,15 +119,16 @@ class Exporter:
         revision = dict(self._store.unexported()).get(sweep_id)
         if revision is None:
             return
-        status = self._store.status(sweep_id)
+        if self._problem:
+            self._backend.ping()  # while it is down, nothing is worth preparing
+        snapshot = self._snapshot(self._store.status(sweep_id))
+        status, runs = snapshot.status, sweep_run(snapshot)
         experiment = self._backend.experiment(names.name(status.name))
         link = self._link(experiment)
         if link != status.links.mlflow:
             self._store.set_mlflow_link(sweep_id, link)
-        snapshot = self._snapshot(status)
-        mirror(self._backend, experiment, sweep_run(snapshot))
-        done = snapshot.status.trials.done
-        self._store.mark_exported(sweep_id, revision=revision, trials=done, link=link)
+        mirror(self._backend, experiment, runs)
+        self._store.mark_exported(sweep_id, revision=revision, trials=status.trials.done, link=link)
         if snapshot.study is not None:
             logger.info("sweep=%s exported to MLflow", sweep_id)
 
@@ -137,7 +138,7 @@ class Exporter:
             study = store.study(status.id)
             status = study.status or status
             if status.ended and study.spec:  # unless it was retried this instant
-                made = partial(files, study, self._home)
+                made = self._drawing.submit(files, study, self._home).result  # beside the runs
                 return Snapshot(
                     status=status, spec=study.spec, results=study.results, study=study, files=made
                 )
@@ -166,6 +167,8 @@ class Exporter:
                 continue
             if known.status.ended:
                 due.append((0, 0.0, sweep_id))
+            elif not self._client_ready:
+                continue  # a short sweep may end before then, and is exported once
             elif not known.not_before or known.status.state == "paused":  # its link is awaited
                 due.append((1, 0.0, sweep_id))
             elif now >= max(known.not_before, self._rested_at):
@@ -219,7 +222,7 @@ class Exporter:
         problem = self._check_store() or self._check_server()
         if problem != self._problem:
             logger.log(logging.WARNING if problem else logging.INFO, problem or "MLflow is up.")
-        self._problem = problem
+        self._problem, self._client_ready = problem, True
         self._store.beat("mlflow", up=problem is None, detail=problem)
 
     def _check_store(self) -> str | None:

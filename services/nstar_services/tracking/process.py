@@ -30,8 +30,7 @@ class BackendProcess:
     The child starts at once, is started again if it dies, and ends when this process does.
     """
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self) -> None:
         self.cpu_seconds = 0.0
         """What the calls have cost the child."""
         self._turn = threading.Lock()
@@ -42,7 +41,12 @@ class BackendProcess:
         with theirs:
             command = [sys.executable, "-P", "-m", __name__]
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.stderr)
-        self._pipe.send(self.location)
+
+    def open(self, location: Location) -> None:
+        """Before any call, say where the store is. This does not wait."""
+        self.location = location
+        with suppress(OSError):  # the next call finds that the child has died
+            self._pipe.send(location)
 
     def __getattr__(self, method: str) -> Any:
         return partial(self._call, method)
@@ -51,6 +55,7 @@ class BackendProcess:
         with self._turn:
             if self._pipe.closed:
                 self._start()
+                self.open(self.location)
             try:
                 self._pipe.send((method, args, kwargs))
                 result, seconds = self._pipe.recv()
@@ -99,7 +104,7 @@ def _serve(pipe: Connection) -> None:
     _import_mlflow()
     backend = Backend(pipe.recv())
     with suppress(Exception):  # the first call will meet the same fault, and report it
-        backend.ping()
+        backend.connect()
     gc.freeze()
     while True:
         method, args, kwargs = pipe.recv()

@@ -19,15 +19,19 @@ class PluginLoss(Plugged, Loss):
     model_config = Plugged.model_config
 
 
+def _spelled_out(value: Any) -> Any:
+    if not isinstance(value, str | dict | Loss):
+        raise ValueError("must be a name, such as mse, or a mapping with a kind")
+    return {"kind": value} if isinstance(value, str) else value
+
+
 class _OrName(BeforeValidator):
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
         return {"anyOf": [{"type": "string", "enum": list(LOSSES.sections)}, handler(schema)]}
 
 
 LOSSES = Kinds("loss", bases={"loss": Loss}, plugged={"loss": PluginLoss})
-AnyLoss = Annotated[
-    Loss, LOSSES, _OrName(lambda value: {"kind": value} if isinstance(value, str) else value)
-]
+AnyLoss = Annotated[Loss, LOSSES, _OrName(_spelled_out)]
 DEFAULT_LOSS: Any = Field(
     default_factory=lambda: LOSSES.sections["mse"](kind="mse"), json_schema_extra={"default": "mse"}
 )

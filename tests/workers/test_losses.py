@@ -59,7 +59,7 @@ def test_a_users_loss_enters_the_key_and_survives_storing(path):
         ({"kind": "power", "q": 1}, r"training\.loss\.q: unknown field"),
         ({"kind": "mse", "p": 1}, r"training\.loss\.p: unknown field"),
         ({"p": 1}, r"training\.loss\.kind: is required"),
-        (3, r"training\.loss: must be a mapping"),
+        (3, r"training\.loss: must be a name"),
     ],
 )
 def test_a_faulty_loss_is_refused_at_its_path(path, loss, complaint):

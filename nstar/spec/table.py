@@ -16,7 +16,7 @@ from nstar.spec.fields import Count, Flag, Section
 from nstar.tables.limits import Limit
 
 if TYPE_CHECKING:
-    from nstar.tables.dataset import Dataset
+    from nstar.tables.dataset import TableData
 
 LEAST_ROWS = 8
 MOST_TEST_ROWS = 4096
@@ -114,7 +114,7 @@ class TableTask(Task):
     def most_samples(self) -> int | None:
         return self.shape.rows - self.default_test_samples() if self.shape else None
 
-    def read(self, path: Path) -> Dataset:
+    def read(self, path: Path) -> TableData:
         """The file's inputs and labels, before any split or scaling."""
         from nstar.tables.dataset import read_dataset
 

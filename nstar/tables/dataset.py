@@ -19,7 +19,7 @@ from nstar.tables.table import Table, listed, name_key, quoted
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Dataset:
+class TableData:
     x: Values
     """``[rows, features]``, NaN where a value is missing."""
     y: Values
@@ -39,7 +39,7 @@ def read_dataset(
     classify: bool | None,
     drop_incomplete: bool,
     max_bytes: int,
-) -> Dataset:
+) -> TableData:
     """``classify`` left as None is true for a target of text."""
     if _is_npz(data):
         if features or ignore:
@@ -58,7 +58,7 @@ def _is_npz(data: bytes) -> bool:
     return data.startswith(b"PK\x03\x04") and data[30 : 30 + length].endswith(b".npy")
 
 
-def _from_arrays(data: bytes, target: str, classify: bool | None, limit: Limit) -> Dataset:
+def _from_arrays(data: bytes, target: str, classify: bool | None, limit: Limit) -> TableData:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             limit.check_bytes(sum(m.file_size for m in arrays.zip.infolist()), unpacked=True)
@@ -84,7 +84,7 @@ def _from_arrays(data: bytes, target: str, classify: bool | None, limit: Limit) 
     if (infinite := np.isinf(x).any(axis=1) | np.isinf(y)).any():
         raise InputError(f"row {infinite.argmax()} of the .npz holds an infinity")
     y, classes = _labels(y, target, is_text, classify)
-    return Dataset(x=x, y=y, classes=classes)
+    return TableData(x=x, y=y, classes=classes)
 
 
 def _from_table(
@@ -94,7 +94,7 @@ def _from_table(
     ignore: Sequence[str],
     classify: bool | None,
     limit: Limit,
-) -> Dataset:
+) -> TableData:
     label = _find(table, target)
     unused = {label, *(_find(table, name) for name in ignore)}
     chosen = [_find(table, name) for name in features] if features else range(len(table.names))
@@ -121,7 +121,7 @@ def _from_table(
         notes.append(f"Text columns became features of 0 or 1: {listed(encoded)}.")
     values, is_text = column_values(table, label, labels)
     y, classes = _labels(values, target, is_text, classify)
-    return Dataset(x=np.hstack(blocks), y=y, classes=classes, notes=tuple(notes))
+    return TableData(x=np.hstack(blocks), y=y, classes=classes, notes=tuple(notes))
 
 
 def _find(table: Table, name: str) -> int:
@@ -160,7 +160,7 @@ def _labels(
     return np.where(known, np.searchsorted(distinct, y), np.nan), len(distinct)
 
 
-def _complete(dataset: Dataset, target: str, drop_incomplete: bool) -> Dataset:
+def _complete(dataset: TableData, target: str, drop_incomplete: bool) -> TableData:
     notes = list(dataset.notes)
     keep: NDArray[np.bool_] = ~np.isnan(dataset.y)
     if unlabelled := np.count_nonzero(~keep):

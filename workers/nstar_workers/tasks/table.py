@@ -16,7 +16,7 @@ from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats, Samples
 
 if TYPE_CHECKING:
-    from nstar.tables.dataset import Dataset
+    from nstar.tables.dataset import TableData
 
 
 @nstar.task("table")
@@ -28,7 +28,7 @@ def table(task: TableTask, *, d: int, root_seed: int, seed: int) -> "Rows":
 
 
 @lru_cache(maxsize=2)
-def _dataset(task: TableTask, path: Path) -> "Dataset":
+def _dataset(task: TableTask, path: Path) -> "TableData":
     return task.read(path)
 
 
@@ -38,7 +38,7 @@ class Rows:
     Means and scales come from all the training rows, whatever n is, so that training sets nest.
     """
 
-    def __init__(self, task: TableTask, data: "Dataset", d: int, root_seed: int, seed: int) -> None:
+    def __init__(self, task: TableTask, data: "TableData", d: int, root_seed: int, seed: int) -> None:
         self._task, self._data, self._d = task, data, d
         self._root_seed, self._seed = root_seed, seed
         split = stream(root_seed, Purpose.TARGET, 0, seed)

@@ -18,10 +18,11 @@ from threadpoolctl import threadpool_limits
 from nstar.spec.ridge import RIDGE_GRID, VALIDATION_SAMPLES
 from nstar.trials import Job, Recipe
 from nstar_workers.datasets import Dataset
+from nstar_workers.jobs import run_job
 from nstar_workers.kernels import gram
-from nstar_workers.kernels.learner import SCALE_INPUTS, build_kernel, run
+from nstar_workers.kernels.regression import SCALE_INPUTS
 from tests.support import plain_kernels as plain
-from tests.support.kernels import model, recipe, task
+from tests.support.kernels import build_kernel, model, recipe, task
 
 CURVES = {"C_12": ("cyclic", 12, 3), "S_6": ("symmetric", 6, 5)}
 TEST_SAMPLES = 1024
@@ -37,7 +38,7 @@ def cpu_seconds(work: Callable[[], object]) -> tuple[float, object]:
 
 def nstar_curve(arm: Recipe, sizes: Sequence[int], seed: int) -> list[float]:
     job = Job(recipe=arm, trials=tuple((n, seed) for n in sizes))
-    return [record.test_error for record in run(job)]
+    return [record.test_error for record in run_job(job)]
 
 
 def refitted_curve(arm: Recipe, sizes: Sequence[int], seed: int) -> list[float]:

@@ -129,9 +129,8 @@ def _batch_files(path: Path) -> Iterator[tuple[str, bytes]]:
             for member in archive:
                 _check_size(size := size + member.size + 2**16)  # also bounds how many there are
                 name = PurePosixPath(member.name).name
-                if member.isfile() and _BATCH.fullmatch(name):
-                    content = archive.extractfile(member)
-                    assert content is not None
+                content = archive.extractfile(member) if member.isfile() else None
+                if content and _BATCH.fullmatch(name):
                     yield name, content.read()
 
 

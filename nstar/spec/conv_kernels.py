@@ -105,6 +105,9 @@ class SecondLayer(Section):
     pooling: Pooling = "none"
     """As in the first layer."""
 
+    def span(self, positions: int) -> int:
+        return positions if self.patch == "all" else self.patch
+
 
 class ConvKernel(KernelModel):
     """The sum over positions of kappa between patches, after pooling. Positions wrap around."""
@@ -135,7 +138,7 @@ class ConvKernel(KernelModel):
         spans = {"pooling": _span(self.pooling, positions)}
         if (second := self.second_layer) is not None:
             spans["second_layer.pooling"] = _span(second.pooling, positions)
-            spans["second_layer.patch"] = positions if second.patch == "all" else second.patch
+            spans["second_layer.patch"] = second.span(positions)
         for path, span in spans.items():
             if span > positions:
                 yield Problem(path, f"spans {span} positions, but d={d} has only {positions}")

@@ -42,21 +42,20 @@ class Kernel(KernelModel):
         """Terms in the average for one pair of inputs. Raises ``TooLargeError`` if too many."""
         if self.group is None:
             return 1
-        match self.method(d):
-            case "members":
-                return self.group.terms(d)
-            case "fourier":
+        match self.method(d), self.group:
+            case "fourier", _:
                 log10 = self.group.log10_size(d)
-            case "blocks":
-                assert isinstance(self.group, Block)
-                if (length := self.group.length) ** 2 > MOST_ENTRIES:
+            case "blocks", Block(length=length):
+                if length**2 > MOST_ENTRIES:
                     raise TooLargeError(
                         f"a block of {length:,} is too large to average over: the limit is "
                         f"{math.isqrt(MOST_ENTRIES):,}. Use shorter blocks, or `cyclic`"
                     )
                 log10 = math.log10(d)
-            case "permanent":
+            case "permanent", _:
                 log10 = math.log10(d) + (d - 1) * math.log10(2)
+            case _:
+                return self.group.terms(d)
         if log10 > math.log10(MOST_MEMBERS + 0.5):
             members = roughly(self.group.log10_size(d))
             estimate = f"{members} members make {roughly(log10)} terms for each pair of inputs"

@@ -13,7 +13,7 @@ from nstar.spec.kappas import AnyKappa
 from nstar.spec.plugins import AnyModel, AnyTask
 from nstar.spec.ridge import RidgeTraining
 from nstar.trials import Recipe
-from nstar_workers.kernels.learner import build_kernel
+from nstar_workers.definitions import Definition
 
 REFERENCE = json.loads(
     (Path(__file__).parents[1] / "data" / "kernel_reference_values.json").read_text()
@@ -66,6 +66,10 @@ def recipe(task, model, d, *, test_samples=50, **training):
         device="cpu",
         engine="cholesky",
     )
+
+
+def build_kernel(model, d, like):
+    return Definition(model, d)().kernel(like)
 
 
 def gram(model, x, y=None, *, dtype=torch.float64, device="cpu"):

@@ -1,6 +1,7 @@
 """Kernel ridge regression for a whole curve, against scikit-learn and brute force."""
 
 import math
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +9,15 @@ import pytest
 import torch
 from sklearn.kernel_ridge import KernelRidge
 
+from nstar.errors import InputError
 from nstar.spec.ridge import RIDGE_GRID, VALIDATION_SAMPLES
 from nstar.trials import Job
 from nstar_workers.datasets import Dataset
+from nstar_workers.definitions import Definition
+from nstar_workers.jobs import run_job
 from nstar_workers.kernels import cholesky, curve
 from nstar_workers.kernels import gram as tiles
-from nstar_workers.kernels.learner import build_kernel, run
-from tests.support.kernels import KAPPAS, REFERENCE, gram, model, recipe, task
+from tests.support.kernels import KAPPAS, REFERENCE, build_kernel, gram, model, recipe, task
 
 TASK = task("invariant", noise=0.3)
 PLAIN = model("kernel", kappa=KAPPAS["exp"])
@@ -29,7 +32,7 @@ def triangle_of(kernel, x):
 
 
 def trials(recipe, sizes, seed=0):
-    return run(Job(recipe=recipe, trials=tuple((n, seed) for n in sizes)))
+    return run_job(Job(recipe=recipe, trials=tuple((n, seed) for n in sizes)))
 
 
 def fitted(matrix, y, ridge):
@@ -119,7 +122,7 @@ def test_a_trial_reports_what_scikit_learn_finds_under_the_same_rule(rule):
         )
 
 
-@pytest.mark.parametrize(
+each_kernel = pytest.mark.parametrize(
     ("kernel", "d", "rule", "largest"),
     [
         (PLAIN, 6, "loo", 760),
@@ -132,10 +135,25 @@ def test_a_trial_reports_what_scikit_learn_finds_under_the_same_rule(rule):
         (model("image_kernel", layers=[{"pooling": 2}, {}]), 36, "loo", 50),
     ],
 )
+
+
+@each_kernel
+def test_a_fitted_predictor_pickles_and_has_its_trials_test_error(kernel, d, rule, largest):
+    arm = recipe(TASK, kernel, d, ridge=rule)
+    record, _ = trials(arm, [37, 50], seed=2)
+    predictor = pickle.loads(pickle.dumps(Definition(kernel, d)().fit(arm, 37, 2)))
+    x, y = Dataset(arm, 2).test()
+    assert predictor.predict(x).shape == y.shape
+    assert np.mean((predictor.predict(x) - y) ** 2) == pytest.approx(record.test_error, rel=1e-12)
+    with pytest.raises(InputError, match=rf"not \(n, {d}\)"):
+        predictor.predict(x[:, 1:])
+
+
+@each_kernel
 def test_a_trial_is_the_same_bit_for_bit_whatever_else_is_in_its_job(kernel, d, rule, largest):
     arm = recipe(TASK, kernel, d, ridge=rule)
     sizes = [1, 5, 16, 19, 20, largest * 7 // 10, largest]
-    together = run(Job(recipe=arm, trials=((9, 1), *((n, 0) for n in reversed(sizes)))))
+    together = run_job(Job(recipe=arm, trials=((9, 1), *((n, 0) for n in reversed(sizes)))))
     for record in together[2:]:
         (alone,) = trials(arm, [record.n])
         assert vars(alone) | {"seconds": 0} == vars(record) | {"seconds": 0}

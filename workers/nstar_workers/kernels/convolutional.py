@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from nstar.maths.sphere import eigenvalues
-from nstar.spec.conv_kernels import ConvKernel, Taps, pooling_filter
+from nstar.spec.conv_kernels import ConvKernel, SecondLayer, Taps, pooling_filter
 from nstar_workers.kernels.cosines import CACHED_NUMBERS, kappa_of_products, unit
 from nstar_workers.kernels.gram import KernelFunction
 
 
 def build(model: ConvKernel, d: int, like: Tensor) -> KernelFunction:
     """``like`` gives the device and the type of the inputs to come."""
-    if model.second_layer is None:
+    if (second := model.second_layer) is None:
         return OneLayer(model, d, like)
-    return (SquaredSums if model.sums_diagonals(d) else TwoLayers)(model, d, like)
+    return (SquaredSums if model.sums_diagonals(d) else TwoLayers)(model, second, d, like)
 
 
 def _autocorrelation(h: Taps) -> Taps:
@@ -88,11 +88,9 @@ class SquaredSums(Patches):
     Then K is |S2|² / O times the sum over j of a2[j] (a1 * c)[j]².
     """
 
-    def __init__(self, model: ConvKernel, d: int, like: Tensor) -> None:
+    def __init__(self, model: ConvKernel, second: SecondLayer, d: int, like: Tensor) -> None:
         super().__init__(model, d, like)
-        second = model.second_layer
-        assert second is not None
-        patch = self.positions if second.patch == "all" else second.patch
+        patch = second.span(self.positions)
         weights = _autocorrelation(pooling_filter(second.pooling, self.positions))
         mixing = _circulant(_autocorrelation(self.filter))[weights > 0]
         self._offsets = np.flatnonzero(mixing.any(axis=0)).tolist()
@@ -107,17 +105,14 @@ class SquaredSums(Patches):
 class TwoLayers(Patches):
     """Any filters, and a second patch of any length."""
 
-    def __init__(self, model: ConvKernel, d: int, like: Tensor) -> None:
+    def __init__(self, model: ConvKernel, second: SecondLayer, d: int, like: Tensor) -> None:
         super().__init__(model, d, like)
-        second = model.second_layer
-        assert second is not None
-        assert second.patch != "all"
         self.tile = max(1, CACHED_NUMBERS // self.positions**2)
         ring = np.arange(self.positions)
         diagonals = ring * self.positions + (ring + ring[:, None]) % self.positions
         self._diagonals = torch.tensor(diagonals, device=like.device)
         self._pooling = like.new_tensor(_circulant(self.filter))
-        self._patches = like.new_tensor(_circulant((ring < second.patch).astype(np.float64)))
+        self._patches = like.new_tensor(_circulant(1.0 * (ring < second.span(len(ring)))))
         weights = _autocorrelation(pooling_filter(second.pooling, self.positions))
         self._weights = like.new_tensor(weights)
 

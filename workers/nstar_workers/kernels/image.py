@@ -17,15 +17,9 @@ from nstar_workers.kernels.cosines import (
     kappa_of_cosines,
     kappa_of_products,
 )
-from nstar_workers.kernels.gram import KernelFunction
 
 WHITENING_PATCH = 3
 WHITENING_POWER = -1 / 4
-
-
-def build(model: ImageKernel, d: int, like: Tensor) -> KernelFunction:
-    """``like`` gives the device and the type of the inputs to come."""
-    return ImageLayers(model, d, like)
 
 
 def whitened(images: Tensor) -> Tensor:

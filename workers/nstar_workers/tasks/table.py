@@ -38,7 +38,9 @@ class Rows:
     Means and scales come from all the training rows, whatever n is, so that training sets nest.
     """
 
-    def __init__(self, task: TableTask, data: "TableData", d: int, root_seed: int, seed: int) -> None:
+    def __init__(
+        self, task: TableTask, data: "TableData", d: int, root_seed: int, seed: int
+    ) -> None:
         self._task, self._data, self._d = task, data, d
         self._root_seed, self._seed = root_seed, seed
         split = stream(root_seed, Purpose.TARGET, 0, seed)

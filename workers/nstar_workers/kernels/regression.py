@@ -1,19 +1,22 @@
-"""Runs the trials of a kernel arm: for each seed, every n from one Gram matrix."""
+"""Kernel ridge regression: for each seed, every n from one Gram matrix."""
 
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import cast
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from nstar.spec.base import Model
+from nstar.errors import InputError
 from nstar.spec.ridge import VALIDATION_SAMPLES, RidgeTraining
 from nstar.trials import Job, Recipe, TrialRecord
 from nstar_workers.datasets import Dataset
-from nstar_workers.kernels import averaged, convolutional, curve, gram, image
+from nstar_workers.kernels import curve, gram
 from nstar_workers.kernels.cholesky import Solutions
 from nstar_workers.kernels.gram import KernelFunction
 from nstar_workers.tasks.source import Floats
@@ -21,33 +24,61 @@ from nstar_workers.tasks.source import Floats
 SCALE_INPUTS = 64
 """Ridges are multiples of the mean diagonal over this many inputs, whatever n is."""
 
-_BUILDERS: dict[str, Callable[[Any, int, Tensor], KernelFunction]] = {
-    "kernel": averaged.build,
-    "conv_kernel": convolutional.build,
-    "image_kernel": image.build,
-}
+
+@dataclass(frozen=True, eq=False)
+class KernelPredictor:
+    """A fitted function: the sum over training points of a coefficient times the kernel."""
+
+    kernel: KernelFunction
+    embedded: Tensor
+    fit: curve.Fit
+    d: int
+
+    def predict(self, x: ArrayLike) -> Floats:
+        """``[n]`` from inputs ``[n, d]``, or a score for each of three or more classes."""
+        inputs = self.embedded.new_tensor(np.ascontiguousarray(x))
+        if inputs.shape[1:] != (self.d,) or not len(inputs):
+            raise InputError(f"inputs have shape {tuple(inputs.shape)}, not (n, {self.d})")
+        weights = self.fit.coefficients
+        matrices = (
+            gram.cross(self.kernel, self.embedded, weights.shape[1], self.kernel.embed(part))
+            for part in inputs.split(8192)
+        )
+        return torch.cat([weights @ matrix for matrix in matrices], 1).T.squeeze(1).numpy()
 
 
-def build_kernel(model: Model, d: int, like: Tensor) -> KernelFunction:
-    """The model's kernel, for inputs of the type and on the device of ``like``."""
-    return _BUILDERS[model.kind](model, d, like)
+@dataclass(frozen=True)
+class KernelRegression:
+    kernel: Callable[[Tensor], KernelFunction]
+    """Builds the kernel for inputs of a tensor's type, on its device."""
 
-
-def run(job: Job) -> list[TrialRecord]:
-    recipe = job.recipe
-    assert isinstance(recipe.training, RidgeTraining)
-    sizes = defaultdict(set)
-    for n, seed in job.trials:
-        sizes[seed].add(n)
-    with torch.inference_mode():
-        like = torch.empty(0, dtype=getattr(torch, recipe.training.dtype), device=recipe.device)
-        kernel = build_kernel(recipe.model, recipe.d, like)
+    @torch.inference_mode()
+    def curve(self, job: Job) -> list[TrialRecord]:
+        sizes = defaultdict(set)
+        for n, seed in job.trials:
+            sizes[seed].add(n)
+        like = _empty(job.recipe)
+        kernel = self.kernel(like)
         records = {
             (record.n, seed): record
             for seed in sizes
-            for record in _Curve(recipe, seed, kernel, like, sorted(sizes[seed])).records()
+            for record in _Curve(job.recipe, seed, kernel, like, sorted(sizes[seed])).records()
         }
-    return [records[trial] for trial in job.trials]
+        return [records[trial] for trial in job.trials]
+
+    def fit(self, recipe: Recipe, n: int, seed: int) -> KernelPredictor:
+        """The function behind one trial. It is on the CPU, wherever it was fitted."""
+        like = _empty(recipe)
+        solver = _Curve(recipe, seed, self.kernel(like), like, [n])
+        if (fit := solver.fits().get(n)) is None:
+            raise InputError(f"the trial at n={n} and seed {seed} diverged: no ridge solves it")
+        fit = replace(fit, coefficients=fit.coefficients.cpu(), fitted=fit.fitted.cpu())
+        return KernelPredictor(self.kernel(like.cpu()), solver.embedded.cpu(), fit, recipe.d)
+
+
+def _empty(recipe: Recipe) -> Tensor:
+    dtype = cast(RidgeTraining, recipe.training).dtype
+    return torch.empty(0, dtype=getattr(torch, dtype), device=recipe.device)
 
 
 class _Curve:
@@ -61,10 +92,10 @@ class _Curve:
         self._kernel, self._tensor = kernel, like.new_tensor
         self._data = Dataset(recipe, seed)
         self._train = self._data.train(sizes[-1])
-        self._embedded = gram.embed(kernel, self._tensor(self._train.x))
+        self.embedded = gram.embed(kernel, self._tensor(self._train.x))
 
     def records(self) -> Iterator[TrialRecord]:
-        fits = self._fits()
+        fits = self.fits()
         test = self._data.test()
         cross = self._cross(test.x)
         measured = {}
@@ -87,12 +118,12 @@ class _Curve:
                 extras=self._extras(fits[n], test_error) if done else {},
             )
 
-    def _fits(self) -> dict[int, curve.Fit]:
-        task, training, most = self._recipe.task, self._recipe.training, self._sizes[-1]
-        assert isinstance(training, RidgeTraining)
+    def fits(self) -> dict[int, curve.Fit]:
+        task, most = self._recipe.task, self._sizes[-1]
+        training = cast(RidgeTraining, self._recipe.training)
         inputs = self._data.train(min(SCALE_INPUTS, task.most_samples() or SCALE_INPUTS)).x
         scale = gram.mean_diagonal(self._kernel, self._tensor(inputs)) or 1.0
-        triangle = gram.lower_triangle(self._kernel, self._embedded, most)
+        triangle = gram.lower_triangle(self._kernel, self.embedded, most)
         y = self._tensor(self._train.y).view(most, -1)
         if not isinstance(training.ridge, str):
             return curve.fixed_fits(triangle, y, self._sizes, scale=scale, ridge=training.ridge)
@@ -112,7 +143,7 @@ class _Curve:
 
     def _cross(self, x: Floats) -> Tensor:
         others = self._kernel.embed(self._tensor(x))
-        return gram.cross(self._kernel, self._embedded, self._sizes[-1], others)
+        return gram.cross(self._kernel, self.embedded, self._sizes[-1], others)
 
     def _error(self, predicted: Tensor, labels: Floats) -> float:
         return self._data.error(predicted.T.cpu().numpy().reshape(labels.shape), labels)

@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, Field, Tag, field_validator
 
 from nstar.errors import Problem
-from nstar.spec.base import Task, Training
+from nstar.spec.base import Task
 from nstar.spec.conv_kernels import word_or_other
 from nstar.spec.fields import Count, CountOfD, Flag, Section
 from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Images
-from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel
+from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, RidgeTraining
 
 Shape = tuple[int, int, int]
 
@@ -87,7 +87,7 @@ class ImageKernel(KernelModel):
                 yield Problem(f"layers[{place}].pooling", f"{message}; use less, or `global`")
                 return
 
-    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
+    def arm_problems(self, d: int, task: Task, training: RidgeTraining) -> Iterator[Problem]:
         yield from super().arm_problems(d, task, training)
         if isinstance(task, Images) and (shape := task.shape_at(d)) not in (None, self.shape_at(d)):
             yield Problem("model.shape", f"the task's images at d={d} need {list(shape or ())}")

@@ -60,17 +60,15 @@ class KernelModel(Model):
         """How many numbers are alive at once while a tile of the Gram matrix is computed."""
         return 2**21
 
-    def arm_problems(self, d: int, task: Task, training: Training) -> Iterator[Problem]:
-        assert isinstance(training, RidgeTraining)
+    def arm_problems(self, d: int, task: Task, training: RidgeTraining) -> Iterator[Problem]:
         if training.ridge == "oracle" and not task.has_validation():
             message = "oracle needs validation rows, and this task holds none out; use loo"
             yield Problem("training.ridge", message)
 
-    def engine(self, training: Training, device: Device) -> str:
+    def engine(self, training: RidgeTraining, device: Device) -> str:
         return "cholesky"
 
-    def memory_bytes(self, d: int, n: int, training: Training, test_samples: int) -> float:
-        assert isinstance(training, RidgeTraining)
+    def memory_bytes(self, d: int, n: int, training: RidgeTraining, test_samples: int) -> float:
         held_out = _held_out(training, test_samples)
         rows = min(1.2 * n + 64, n + 512)  # n is padded to a whole block
         # Three triangles (the Gram matrix, a factor, its inverse), and all ridges' leading rows.
@@ -79,9 +77,8 @@ class KernelModel(Model):
         numbers = matrices + rows * held_out + inputs + self.numbers_per_tile(d)
         return numbers * (8 if training.dtype == "float64" else 4)
 
-    def seconds(self, d: int, n: int, training: Training, test_samples: int) -> float:
+    def seconds(self, d: int, n: int, training: RidgeTraining, test_samples: int) -> float:
         """The time of a curve that ends at n. Smaller n of the same seed add next to nothing."""
-        assert isinstance(training, RidgeTraining)
         held_out = _held_out(training, test_samples)
         ridges = len(RIDGE_GRID) if isinstance(training.ridge, str) else 1
         gram = ((n + 4) * (0.58 * n + held_out) + 512) * self.pair_seconds(d)

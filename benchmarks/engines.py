@@ -1,7 +1,8 @@
 """Time a training step in each engine and its peers, on one core: ``python -m benchmarks.engines``.
 
 All start from the same parameters, and take the same batches and steps in float32. Times are CPU
-time for a whole call, set-up included, after a first call that compiles. On a GPU they are wall time.
+time for a whole call, set-up included, after a first call that compiles.
+On a GPU they are wall time.
 """
 
 import argparse

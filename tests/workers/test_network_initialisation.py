@@ -1,5 +1,6 @@
 """The three initialisations."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from nstar.spec.networks import Cnn, Fcn, Lcn
 from nstar_workers.models import _initialisation as initialisation
 from nstar_workers.models import _layers as layers
+from tests.support import reference
 from tests.support.networks import architectures, seeded, seeds
 
 D = 32
@@ -26,6 +28,7 @@ def parts(architecture, params):
         *layers.blocks(architecture, params := params.astype(float)), strict=True
     )
     named = {"weights": weights, "biases": biases, "readout": params[architecture.readout]}
+    named["predict"] = partial(reference.outputs, architecture, params)
     return SimpleNamespace(architecture=architecture, params=params, **named)
 
 

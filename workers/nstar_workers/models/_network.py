@@ -44,12 +44,12 @@ class Network(FlatModule):
         self.head = nn.ParameterDict({"readout": torch.zeros(features)})
 
     @property
-    def weights(self) -> list[Tensor]:
+    def weights(self) -> list[nn.Parameter]:
         """Each layer's ``[filters, channels, taps * in_channels]``."""
         return list(self.parameters())[:-1:2]
 
     @property
-    def biases(self) -> list[Tensor]:
+    def biases(self) -> list[nn.Parameter]:
         return list(self.parameters())[1::2]
 
     @property

@@ -25,8 +25,8 @@ class TrainingLoop:
     ) -> None:
         self._training, self._params, self._nets = training, list(params), nets
         self._rates = (min(lr, LARGEST) * rate_factors(training)).tolist()
-        flat = isinstance(module, FlatModule)
-        self._weights = module.norm_weights if flat else [1.0] * len(self._params)
+        ones = [1.0] * len(self._params)
+        self._weights = module.norm_weights if isinstance(module, FlatModule) else ones
         # A lone net takes torch's default route, and so rounds as its author's own loop does.
         options = {"weight_decay": min(training.weight_decay, LARGEST), "fused": bool(nets) or None}
         self.optimizer: torch.optim.Optimizer = (

@@ -22,6 +22,9 @@ class Single:
         self.spec = spec = batch.spec
         self.module = batch.new_module(net).to(spec.device).train()
         self.lr, self.n = float(batch.lr[net]), int(batch.n[net])
+        self.order = batch_order(
+            spec.root_seed, self.n, spec.training.batch_size, spec.training.steps
+        )
         x, y = batch.data[batch.dataset[net]]
         self.samples = Samples(x[: self.n], y[: self.n])
         self.moments: dict[str, dict[str, Tensor]] = {}
@@ -33,24 +36,18 @@ class Single:
     def loop(self) -> TrainingLoop:
         return TrainingLoop(self.spec.training, self.module, self.module.parameters(), self.lr)
 
-    @property
-    def order(self) -> Tensor:
-        """The rows of each step's batch."""
-        training = self.spec.training
-        rows = batch_order(self.spec.root_seed, self.n, training.batch_size, training.steps)
-        return torch.tensor(rows, device=self.spec.device)
-
     def tensors(self) -> tuple[Tensor, Tensor]:
         labels = torch.tensor(self.samples.y, dtype=torch.float32, device=self.spec.device)
         return self._inputs(self.samples.x), labels
 
     def advance(self, start: int, checkpoints: Sequence[int]) -> Floats:
         """``[2, checkpoints]``: the loss and the norm."""
-        (x, y), order, stop_loss = self.tensors(), self.order, self.spec.training.stop_loss
+        (x, y), stop_loss = self.tensors(), self.spec.training.stop_loss
         readings = np.full((2, len(checkpoints)), np.nan, dtype=np.float32)
 
         def loss_at(step: int) -> Tensor:
-            return self.spec.mean_loss(self.module(x[order[step]]), y[order[step]])
+            rows = torch.tensor(self.order[step], device=x.device)
+            return self.spec.mean_loss(self.module(x[rows]), y[rows])
 
         with self.own_generators():
             for index, reading in enumerate(self.loop.run(loss_at, start, checkpoints)):

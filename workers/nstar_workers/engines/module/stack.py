@@ -85,17 +85,16 @@ class Stack:
                 return spec.mean_loss(functional_call(module, tensors, x, tie_weights=False), y)
 
         x, y = map(torch.cat, zip(*(net.tensors() for net in self._nets), strict=True))
-        firsts = torch.tensor(np.cumsum([0] + [net.n for net in self._nets[:-1]]), device=x.device)
-        orders = {net.n: net for net in self._nets}
-        order = torch.stack([net.order for net in orders.values()], dim=1)
-        which = torch.tensor([list(orders).index(net.n) for net in self._nets], device=x.device)
+        firsts = np.cumsum([0] + [net.n for net in self._nets[:-1]])[:, None]
+        orders = [net.order for net in self._nets]
         places = torch.arange(len(self._nets), device=x.device)[:, None]
         every = vmap(one, randomness="same")
 
         def loss_at(step: int) -> Tensor:
-            rows = order[step].index_select(0, which) + firsts[:, None]
-            batch = (t.index_select(0, rows.ravel()).unflatten(0, rows.shape) for t in (x, y))
-            return every(self._state, *batch, places)
+            rows = np.array([order[step] for order in orders]) + firsts
+            index = torch.from_numpy(rows.ravel()).to(x.device)
+            inputs, labels = (t.index_select(0, index).unflatten(0, rows.shape) for t in (x, y))
+            return every(self._state, inputs, labels, places)
 
         return loss_at
 

@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from nstar.errors import InputError
+from nstar.plugins.faults import PluginError
 from nstar.spec.kinds import Plugged
 from nstar.trials import Recipe
 from nstar_workers import labels
@@ -45,7 +45,7 @@ class Dataset:
         if shape != (d,) and not (
             isinstance(model, Plugged) or Definition(model, d).takes("shape")
         ):
-            raise InputError(
+            raise PluginError(
                 f"model {model.kind!r} needs inputs of shape (n, {d}) at d={d}, but one input of "
                 f"task {task.kind!r} has shape {shape}; flatten them, or use a model of your own"
             )

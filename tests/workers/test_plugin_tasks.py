@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import nstar
-from nstar.errors import InputError
 from nstar.plugins.faults import PluginError
 from nstar.spec.base import Signature
 from nstar.trials import Job
@@ -129,7 +128,7 @@ def test_inputs_keep_their_shape_and_integers_stay_whole():
 def test_a_built_in_model_takes_integers_but_only_in_a_row_of_d(tmp_path):
     path = with_body(tmp_path, "x = rng.choice([-1, 1], (n, d)); return x, x[:, 0]")
     assert run_job(Job(recipe=recipe(path, kind="mine"), trials=((64, 0),)))[0].test_error < 1e-3
-    with pytest.raises(InputError, match=r"'linear' needs .* \(n, 4\).* has shape \(2, 3\)"):
+    with pytest.raises(PluginError, match=r"shape \(2, 3\), .*'linear' needs rows of 4.*\n  File"):
         prepare(tokens({"kind": "linear"}))
 
 

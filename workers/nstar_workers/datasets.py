@@ -12,7 +12,6 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from nstar.plugins.faults import PluginError
 from nstar.spec.kinds import Plugged
 from nstar.trials import Recipe
 from nstar_workers import labels
@@ -45,9 +44,9 @@ class Dataset:
         if shape != (d,) and not (
             isinstance(model, Plugged) or Definition(model, d).takes("shape")
         ):
-            raise PluginError(
-                f"model {model.kind!r} needs inputs of shape (n, {d}) at d={d}, but one input of "
-                f"task {task.kind!r} has shape {shape}; flatten them, or use a model of your own"
+            raise definition.fault(
+                f"has inputs of shape {shape}, but model {model.kind!r} needs rows of {d} numbers; "
+                "flatten them, or use a model of your own"
             )
         self._test_samples = recipe.test_samples
         self._key = (type(task), task.model_dump_json(), d, recipe.root_seed, seed)

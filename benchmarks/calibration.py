@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.simulated import TARGET, Scenario, power_law, simulate
+from nstar.analysis import analyse
 from nstar.estimates import ArmResults, Estimate
 from nstar.results import Results
-from nstar.statistics.analysis import analyse
 
 LEAST_COVERAGE = 0.92
 MOST_WIDTH = 2.0

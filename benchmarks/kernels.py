@@ -15,8 +15,9 @@ from scipy.linalg import lapack
 from sklearn.kernel_ridge import KernelRidge
 from threadpoolctl import threadpool_limits
 
+from nstar.spec.recipe import Recipe
 from nstar.spec.ridge import RIDGE_GRID, VALIDATION_SAMPLES
-from nstar.trials import Job, Recipe
+from nstar.trials import Job
 from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import run_job
 from nstar_workers.kernels import gram

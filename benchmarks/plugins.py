@@ -18,7 +18,8 @@ from torch import nn
 import nstar
 from benchmarks import ordinary
 from benchmarks.contenders import disagreement, exit_code, row
-from nstar.trials import Job, Recipe
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job
 from nstar_workers.datasets import Dataset
 from nstar_workers.engines.module.engine import STACK_BYTES
 from nstar_workers.engines.steps import rate_factors

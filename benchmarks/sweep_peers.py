@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from nstar.settings import Settings
-from nstar.trials import Recipe
+from nstar.spec.recipe import Recipe
 from nstar_services.guards import guard_mlflow, guard_ray
 
 Trial = tuple[Recipe, int, int]

@@ -7,16 +7,16 @@ The names in ``__all__`` are the public library. They load on first use, so that
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from nstar.version import __version__
 
 if TYPE_CHECKING:
     from nstar.client import Client
     from nstar.errors import NstarError, SpecError
+    from nstar.fitting import fit
     from nstar.plugins.registry import loss, model, task
     from nstar.results import Results
     from nstar.spec.sweep import SweepSpec
     from nstar.status import Status
-    from nstar.tables.fit import fit
     from nstar_services.run import Sweep, SweepFailedError, SweepInterrupted, run
 
 _HOMES = {
@@ -29,7 +29,7 @@ _HOMES = {
     "SweepFailedError": "nstar_services.run",
     "SweepInterrupted": "nstar_services.run",
     "SweepSpec": "nstar.spec.sweep",
-    "fit": "nstar.tables.fit",
+    "fit": "nstar.fitting",
     "loss": "nstar.plugins.registry",
     "model": "nstar.plugins.registry",
     "run": "nstar_services.run",
@@ -46,6 +46,7 @@ __all__ = [
     "SweepFailedError",
     "SweepInterrupted",
     "SweepSpec",
+    "__version__",
     "fit",
     "loss",
     "model",
@@ -61,4 +62,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return __all__

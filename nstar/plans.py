@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from nstar.ladder import Outcome
     from nstar.spec.admission import Admitted
     from nstar.spec.base import Device
+    from nstar.spec.recipe import Recipe
     from nstar.spec.sweep import SweepSpec
-    from nstar.trials import Recipe
 
 
 class PlannedTrials(Reply):

@@ -10,8 +10,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 
 from nstar.ladder import Outcome, ThresholdSearch, ladder
+from nstar.spec.recipe import Recipe
 from nstar.spec.sweep import SampleRange, SweepSpec
-from nstar.trials import Cell, Recipe
+from nstar.trials import Cell
 
 STEEPEST = 4.0
 """The largest exponent by which n* is extrapolated."""

@@ -21,7 +21,7 @@ def serve(settings: Settings, *, host: str, port: int) -> None:
     with Store.open(settings) as store:
         store.publish(DATA_FOLDER, str(settings.data_folder))
         # Loaded beside the first requests, so that neither they nor the first results wait for it.
-        threading.Thread(target=import_module, args=["nstar.tables.fit"], daemon=True).start()
+        threading.Thread(target=import_module, args=["nstar.fitting"], daemon=True).start()
         uvicorn.run(
             create_app(settings, store, host=host),
             host=host,

@@ -28,8 +28,8 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit n* and the exponents to a table of trials run elsewhere."""
+    from nstar.analysis import analyse, check_options
     from nstar.report.text import results_view
-    from nstar.statistics.analysis import analyse, check_options
     from nstar.tables.names import column_mapping
     from nstar.tables.trials import read_trials
 

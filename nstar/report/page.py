@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
-import nstar
 from nstar.report import wording
 from nstar.report.latex import exponents_table
 from nstar.report.study import Study
+from nstar.version import __version__
 
 
 def render(study: Study, figures: Mapping[str, bytes]) -> str:
@@ -19,7 +19,7 @@ def render(study: Study, figures: Mapping[str, bytes]) -> str:
         status=study.status,
         name=study.spec.name if study.spec else "Trials run elsewhere",
         spec=study.spec.to_yaml() if study.spec else None,
-        versions={"nstar": nstar.__version__, **study.versions},
+        versions={"nstar": __version__, **study.versions},
         figures={name: file.decode() for name, file in figures.items() if name.endswith(".svg")},
         axis=wording.axis_name(study.results),
         priors=wording.arms_by_prior(study.results),

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from nstar import data_files
+from nstar.data import files
+from nstar.data.images import read_images
 from nstar.errors import InputError, Problem, SpecError, TooLargeError
-from nstar.image_files import read_images
 from nstar.maths.sphere import multiplicity
 from nstar.spec.base import Task
 from nstar.spec.fields import Count, FollowsD, Index, NonNegative
@@ -126,8 +126,8 @@ class Images(Task):
 
     def pinned(self, data_folder: Path) -> Self:
         try:
-            path = data_files.locate(data_folder, self.file, allow_folder=True)
-            sha256 = data_files.digest(path)
+            path = files.locate(data_folder, self.file, allow_folder=True)
+            sha256 = files.digest(path)
             if self.sha256 not in (None, sha256):
                 raise InputError(f"its hash is now {sha256}; remove `sha256` to use it as it is")
             images = read_images(path)

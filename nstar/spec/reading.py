@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
+from nstar.data.text import decode
 from nstar.errors import Problem, SpecError, TooLargeError
 from nstar.settings import Settings
-from nstar.text import decode
 
 MOST_VALUES = 50_000
 

@@ -37,7 +37,7 @@ from nstar.spec.fields import (
     one_or_list,
 )
 from nstar.spec.plugins import AnyModel, AnyTask, AnyTraining, training_types
-from nstar.trials import Recipe
+from nstar.spec.recipe import Recipe
 
 if TYPE_CHECKING:
     from nstar.settings import Settings

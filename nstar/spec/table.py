@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from nstar.data_files import digest, locate
+from nstar.data.files import digest, locate
+from nstar.data.limits import Limit
 from nstar.errors import InputError, Problem, SpecError
 from nstar.spec.base import Task
 from nstar.spec.fields import Count, Flag, Section
-from nstar.tables.limits import Limit
 
 if TYPE_CHECKING:
-    from nstar.tables.dataset import TableData
+    from nstar.data.dataset import TableData
 
 LEAST_ROWS = 8
 MOST_TEST_ROWS = 4096
@@ -116,7 +116,7 @@ class TableTask(Task):
 
     def read(self, path: Path) -> TableData:
         """The file's inputs and labels, before any split or scaling."""
-        from nstar.tables.dataset import read_dataset
+        from nstar.data.dataset import read_dataset
 
         return read_dataset(
             path.read_bytes(),

@@ -1,1 +1,1 @@
-"""Tables as people save them: reading, writing, and fits for trials run elsewhere."""
+"""Tables of trials: read from any table, written as CSV, and sent as JSON."""

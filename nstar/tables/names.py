@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import pyarrow.compute as pc
 
+from nstar.data.table import Table, listed, name_key, quoted, strings
 from nstar.errors import InputError
 from nstar.statistics.columns import CONTEXT, MEASURED
-from nstar.tables.table import Table, listed, name_key, quoted, strings
 
 SYNONYMS = {
     "arm": ("model", "model_name", "method", "learner", "architecture", "arch", "algorithm"),

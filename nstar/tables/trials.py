@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nstar.data.labels import label_key
+from nstar.data.numbers import read_numbers
+from nstar.data.reading import TableSource, read_table
+from nstar.data.table import Flags, Table, listed, name_key, quoted, strings
 from nstar.errors import InputError
 from nstar.settings import load_settings
 from nstar.spec.fields import rounded
 from nstar.statistics.columns import CONTEXT, KNOWN, MEASURED, TEXT
-from nstar.tables.labels import label_key
 from nstar.tables.names import HOW_TO_CHOOSE_AXIS, Names, how_to_map
-from nstar.tables.numbers import read_numbers
-from nstar.tables.reading import TableSource, read_table
-from nstar.tables.table import Flags, Table, listed, name_key, quoted, strings
 
 ONLY_ARM = "model"
 LARGEST_COUNT = 2**53

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nstar.tables.labels import marked
+from nstar.data.labels import marked
 
 
 def trials_csv(table: pd.DataFrame) -> bytes:

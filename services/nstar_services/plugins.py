@@ -20,7 +20,7 @@ from nstar.plugins.loading import Loaded, load_apart, sources
 from nstar.plugins.local import manifest_here
 from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
-from nstar.trials import Recipe
+from nstar.spec.recipe import Recipe
 from nstar_services.store import Store
 
 POLL_SECONDS = 0.5

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 import nstar
+from nstar.analysis import analyse
 from nstar.errors import InputError
 from nstar.ladder import Outcome
 from nstar.search import asked_cells, expected_cells
 from nstar.settings import Settings
 from nstar.spec.admission import admit
-from nstar.statistics.analysis import analyse
 from nstar.trial_table import sweep_table
 from tests.support.curves import law_table
 from tests.support.plugins import TORCH, spec_with, write

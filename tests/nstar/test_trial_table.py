@@ -4,7 +4,7 @@ import math
 import pandas as pd
 
 from nstar import SweepSpec
-from nstar.statistics.analysis import analyse
+from nstar.analysis import analyse
 from nstar.trial_table import sweep_table
 from tests.support.curves import law_table
 

@@ -5,8 +5,8 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from nstar.analysis import analyse
 from nstar.ladder import ladder
-from nstar.statistics.analysis import analyse
 
 DIMS = (8, 16, 32, 64, 128)
 

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from nstar.spec.groups import AnyGroup
 from nstar.spec.kappas import AnyKappa
 from nstar.spec.plugins import AnyModel, AnyTask
+from nstar.spec.recipe import Recipe
 from nstar.spec.ridge import RidgeTraining
-from nstar.trials import Recipe
 from nstar_workers.definitions import Definition
 
 REFERENCE = json.loads(

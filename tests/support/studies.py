@@ -7,9 +7,9 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from nstar.analysis import analyse
 from nstar.report import Study
 from nstar.spec.sweep import SweepSpec
-from nstar.statistics.analysis import analyse
 from nstar.status import Status, TrialCounts
 from nstar.trial_table import sweep_table
 from nstar.trials import Cell, Trace

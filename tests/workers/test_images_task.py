@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from nstar import SpecError, SweepSpec, image_files
+from nstar import SpecError, SweepSpec
+from nstar.data import images
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.trials import Job
@@ -195,7 +196,7 @@ def test_a_pickle_cannot_call_anything(folder):
 
 @pytest.mark.parametrize("name", ["a.npz", "batches"])
 def test_images_past_the_size_limit_are_refused(folder, monkeypatch, name):
-    monkeypatch.setattr(image_files, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(images, "MOST_BYTES", 50_000)
     write_cifar(folder / "batches", "binary")
     np.savez_compressed(folder / "a.npz", x=PIXELS * 0, y=LABELS)
     with pytest.raises(SpecError, match="unpacked; keep fewer"):

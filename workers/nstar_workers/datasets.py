@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from nstar.spec.kinds import Plugged
-from nstar.trials import Recipe
+from nstar.spec.recipe import Recipe
 from nstar_workers import labels
 from nstar_workers.definitions import Definition
 from nstar_workers.tasks._sampled import sampled

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from nstar.plugins.importing import receive
 from nstar.plugins.returning import dumps
-from nstar.trials import Job, Recipe, TrialRecord
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job, TrialRecord
 from nstar_workers import learner
 from nstar_workers.datasets import Dataset
 

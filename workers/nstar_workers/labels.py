@@ -9,22 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nstar.spec.base import Signature
-from nstar_workers.tasks.source import Floats
 
 
-def encode(indices: NDArray[Any], classes: int) -> Floats:
+def encode(indices: NDArray[Any], classes: int) -> NDArray[Any]:
     """Labels from class indices."""
     if classes == 2:
         return 2.0 * indices - 1
     return (indices[:, None] == np.arange(classes)) - 1 / classes
 
 
-def decode(labels: Floats) -> NDArray[np.intp]:
+def decode(labels: NDArray[Any]) -> NDArray[np.intp]:
     """The class index that each label, or prediction, stands for."""
     return labels.argmax(axis=1) if labels.ndim == 2 else (labels > 0).astype(np.intp)
 
 
-def error(signature: Signature, predicted: Floats, labels: Floats) -> float:
+def error(signature: Signature, predicted: NDArray[Any], labels: NDArray[Any]) -> float:
     """The mean squared error, or the error rate. Infinite if any prediction is not finite."""
     if not np.isfinite(predicted).all():
         return float("inf")

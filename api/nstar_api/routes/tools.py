@@ -46,7 +46,7 @@ def fit(
     ] = None,
 ) -> Results:
     """Results for a table of trials run elsewhere."""
-    from nstar.statistics.analysis import analyse
+    from nstar.analysis import analyse
     from nstar.tables.names import column_mapping
     from nstar.tables.trials import read_trials
 

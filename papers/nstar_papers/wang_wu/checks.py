@@ -185,7 +185,7 @@ def _carrying_net(architecture: Architecture, rng: np.random.Generator) -> Expli
     """
     net = random_net(architecture, rng)
     for weights, biases in zip(net.weights[:-1], net.biases, strict=False):
-        weights /= len(architecture.layers)
+        weights.div_(len(architecture.layers))
         weights[:, [0, -1]], biases[:] = weights[:, [0, -1]].abs(), biases.abs()
         weights[:, 0, 0] += 1
         weights[:, -1, -1] += 1

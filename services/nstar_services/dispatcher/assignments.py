@@ -3,7 +3,8 @@
 import secrets
 from dataclasses import dataclass, field
 
-from nstar.trials import Job, Recipe
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job
 from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.dispatcher.sweep import ActiveSweep

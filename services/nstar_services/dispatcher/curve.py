@@ -9,7 +9,7 @@ from operator import or_
 import numpy as np
 
 from nstar.ladder import Outcome
-from nstar.trials import Recipe
+from nstar.spec.recipe import Recipe
 from nstar_services.dispatcher.retries import Trial
 from nstar_services.store.updates import Errors
 

@@ -25,7 +25,7 @@ class Finisher:
 
     def warm_up(self) -> None:
         """Load the statistics now, and not while a user waits for the first results."""
-        for module in ("nstar.trial_table", "nstar.statistics.analysis"):
+        for module in ("nstar.trial_table", "nstar.analysis"):
             self._thread.submit(partial(import_module, module))
 
     def finish(self, header: Header) -> None:

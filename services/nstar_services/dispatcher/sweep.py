@@ -10,9 +10,10 @@ from typing import Any
 from nstar.ladder import Outcome
 from nstar.search import asked_cells, expected_cells
 from nstar.spec.base import Device
+from nstar.spec.recipe import Recipe
 from nstar.spec.sweep import SampleRange
 from nstar.status import Fault, TrialCounts
-from nstar.trials import Cell, Recipe
+from nstar.trials import Cell
 from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.retries import Trial
 from nstar_services.store.queue import Queue

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from nstar.trials import Recipe, TrialRecord
+from nstar.spec.recipe import Recipe
+from nstar.trials import TrialRecord
 
 WORKER_MODULES = ("nstar_services.executors.worker",)
 NETWORK_MODULES = (*WORKER_MODULES, "nstar_workers.learner.modules")

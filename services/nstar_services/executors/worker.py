@@ -12,7 +12,8 @@ from importlib import metadata
 from nstar.errors import NstarError
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import receive
-from nstar.trials import Job, Recipe
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job
 from nstar_services.executors.messages import WorkerReply
 from nstar_workers import jobs
 from nstar_workers.datasets import Dataset

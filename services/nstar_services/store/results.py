@@ -9,8 +9,9 @@ from cachetools import LRUCache
 from sqlalchemy import Connection, Row, func, select
 
 from nstar import __version__
+from nstar.spec.recipe import Recipe
 from nstar.spec.sweep import SweepSpec
-from nstar.trials import Cell, Recipe, Trace
+from nstar.trials import Cell, Trace
 from nstar_services.store.database import Database, Transactional, reads
 from nstar_services.store.records import ITS_TRIAL, read_table, unpack
 from nstar_services.store.schema import documents, members, recipes, trials
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def analysed(spec: SweepSpec, table: "pd.DataFrame") -> "Results":
-    from nstar.statistics.analysis import analyse
+    from nstar.analysis import analyse
 
     results = analyse(table, target_error=spec.target_error, statistic=spec.statistic)
     return results.model_copy(update={"axis": spec.axis_name})  # an empty table names none

@@ -13,6 +13,8 @@ import pytest
 from matplotlib.text import Text
 from PIL import Image
 
+from nstar.analysis import analyse
+from nstar.fitting import fit
 from nstar.report import Study
 from nstar.report.content import Content
 from nstar.report.figures import figure, scaling
@@ -20,8 +22,6 @@ from nstar.report.files import files, report_page
 from nstar.report.latex import escaped, exponents_table
 from nstar.results import Results
 from nstar.spec.sweep import SweepSpec
-from nstar.statistics.analysis import analyse
-from nstar.tables.fit import fit
 from nstar.tables.trials import read_trials
 from tests.support.studies import all_failed, made_up_study, made_up_trials
 

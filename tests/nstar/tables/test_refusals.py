@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from nstar.errors import InputError, TooLargeError
-from nstar.tables.fit import fit
+from nstar.fitting import fit
 from nstar.tables.trials import read_trials
 
 GOOD = "A title\n\narm,d,n,seed,test_error\na,8,16,0,0.5\na,16,16,0,0.25\n"

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nstar.tables.fit import fit
+from nstar.fitting import fit
 from nstar.tables.trials import read_trials
 from nstar.tables.writing import trials_csv
 from tests.support.studies import all_failed, made_up_study, made_up_trials

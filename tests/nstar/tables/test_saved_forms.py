@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nstar.data.reading import read_table
 from nstar.errors import InputError
-from nstar.tables.reading import read_table
 from nstar.tables.trials import read_trials
 from tests.support.studies import made_up_trials
 

@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nstar.errors import InputError
+from nstar.spec.recipe import Recipe
 from nstar.spec.ridge import VALIDATION_SAMPLES, RidgeTraining
-from nstar.trials import Job, Recipe, TrialRecord
+from nstar.trials import Job, TrialRecord
 from nstar_workers.datasets import Dataset
 from nstar_workers.kernels import curve, gram
 from nstar_workers.kernels.cholesky import Solutions

@@ -10,7 +10,8 @@ from importlib import import_module
 from typing import Any, Protocol, cast
 
 from nstar.errors import InputError
-from nstar.trials import Job, Recipe, TrialRecord
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job, TrialRecord
 
 
 class _Sort(Protocol):

@@ -11,8 +11,8 @@ from torch import nn
 
 from nstar.plugins.faults import SOURCE_FILES, place_of
 from nstar.spec.kinds import Plugged
+from nstar.spec.recipe import Recipe
 from nstar.spec.training import GradientTraining
-from nstar.trials import Recipe
 from nstar_workers.datasets import Dataset
 from nstar_workers.definitions import Definition
 from nstar_workers.engines.interface import TrainSpec

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nstar.trials import Job, Recipe, TrialRecord
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job, TrialRecord
 from nstar_workers.definitions import Definition
 
 

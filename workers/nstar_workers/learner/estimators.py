@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nstar.spec.base import Signature
-from nstar.trials import Job, Recipe, TrialRecord
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job, TrialRecord
 from nstar_workers.datasets import Dataset
 from nstar_workers.definitions import Definition, global_seed
 from nstar_workers.labels import decode, encode

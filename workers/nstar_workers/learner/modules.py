@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from nstar.errors import InputError
-from nstar.trials import Job, Recipe, TrialRecord
+from nstar.spec.recipe import Recipe
+from nstar.trials import Job, TrialRecord
 from nstar_workers.datasets import Dataset
 from nstar_workers.engines.fused.engine import FusedEngine
 from nstar_workers.engines.interface import Engine, Indices, ModelBatch, clipped

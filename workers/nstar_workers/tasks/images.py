@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nstar
-from nstar import data_files
+from nstar.data import files
+from nstar.data.images import read_images
 from nstar.errors import InputError
-from nstar.image_files import read_images
 from nstar.spec.kernel_tasks import Images
 from nstar_workers.labels import encode
 from nstar_workers.streams import Purpose, stream
@@ -22,7 +22,7 @@ class ImageSource:
     """One shuffle of the images, the same at every d. Held-out images are never trained on."""
 
     def __init__(self, task: Images, *, d: int, root_seed: int, seed: int) -> None:
-        self._images = read_images(data_files.verified(task.file, task.sha256, allow_folder=True))
+        self._images = read_images(files.verified(task.file, task.sha256, allow_folder=True))
         shape = task.shape_at(d)
         if task.rows is None or shape is None:
             raise InputError("the images task must be pinned to its file before it is run")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nstar
-from nstar.data_files import verified
+from nstar.data.files import verified
 from nstar.errors import InputError
 from nstar.spec.table import TableTask
 from nstar_workers.labels import encode
@@ -16,7 +16,7 @@ from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats, Samples
 
 if TYPE_CHECKING:
-    from nstar.tables.dataset import TableData
+    from nstar.data.dataset import TableData
 
 
 @nstar.task("table")

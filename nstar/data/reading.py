@@ -12,11 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from nstar.data.delimited import read_delimited
+from nstar.data.limits import Limit
+from nstar.data.table import Recogniser, Table
+from nstar.data.typed import read_frame, read_parquet
 from nstar.errors import InputError
-from nstar.tables.delimited import read_delimited
-from nstar.tables.limits import Limit
-from nstar.tables.table import Recogniser, Table
-from nstar.tables.typed import read_frame, read_parquet
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,7 +52,7 @@ def read_table(source: TableSource, *, recognises: Recogniser, max_bytes: int) -
     if data.startswith(b"PAR1"):
         return read_parquet(data, limit)
     if data.startswith(b"PK\x03\x04"):
-        from nstar.tables.workbook import read_workbook
+        from nstar.data.workbook import read_workbook
 
         return read_workbook(data, recognises, limit)
     if data.startswith(b"\xd0\xcf\x11\xe0"):

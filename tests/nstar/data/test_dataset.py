@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from nstar.data.dataset import read_dataset
 from nstar.errors import InputError
-from nstar.tables.dataset import read_dataset
 
 A = np.linspace(0.25, 3, 12)
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nstar.data.limits import Limit
+from nstar.data.table import HEADER_ROWS, Flags, Recogniser, Table, flags, header_score, matches
 from nstar.errors import InputError
-from nstar.tables.limits import Limit
-from nstar.tables.table import HEADER_ROWS, Flags, Recogniser, Table, flags, header_score, matches
 
 Row = tuple[int, Sequence[str]]
 """A row's number, and its cells."""

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from nstar.data.grid import Row, split_header, tabulate, undecorated
+from nstar.data.limits import Limit
+from nstar.data.table import HEADER_ROWS, Recogniser, Table, header_score
+from nstar.data.text import decode
 from nstar.errors import InputError
-from nstar.tables.grid import Row, split_header, tabulate, undecorated
-from nstar.tables.limits import Limit
-from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score
-from nstar.text import decode
 
 SEPARATORS = ",;\t| "
 HEAD_BYTES = 2**20

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from nstar.data_files import MOST_FILES, digest, locate, verified
+from nstar.data.files import MOST_FILES, digest, locate, verified
 from nstar.errors import InputError
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nstar.tables.delimited import CODE_PAGES
-from nstar.text import decode
+from nstar.data.delimited import CODE_PAGES
+from nstar.data.text import decode
 
 NUMBERS = "".join(f"{i * 0.37:.2f};{i}\r\n" for i in range(30_000))
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import openpyxl
 
+from nstar.data.grid import Row, split_header, tabulate, undecorated
+from nstar.data.limits import Limit
+from nstar.data.table import HEADER_ROWS, Recogniser, Table, header_score, quoted
 from nstar.errors import InputError, NstarError
-from nstar.tables.grid import Row, split_header, tabulate, undecorated
-from nstar.tables.limits import Limit
-from nstar.tables.table import HEADER_ROWS, Recogniser, Table, header_score, quoted
 
 
 def read_workbook(data: bytes, recognises: Recogniser, limit: Limit) -> Table:

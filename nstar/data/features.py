@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from nstar.data.labels import label_key
+from nstar.data.numbers import MISSING, Numbers, Values, read_numbers
+from nstar.data.table import Table, quoted
 from nstar.errors import InputError
-from nstar.tables.labels import label_key
-from nstar.tables.numbers import MISSING, Numbers, Values, read_numbers
-from nstar.tables.table import Table, quoted
 
 MOST_CATEGORIES = 100
 INDEX_NAME = re.compile(r"|unnamed: \d+|__index_level_\d+__|index|row|#", re.IGNORECASE)

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from nstar.data.labels import unmarked
 from nstar.errors import InputError
-from nstar.tables.labels import unmarked
 
 Flags = NDArray[np.bool_]
 Recogniser = Callable[[str], bool]

@@ -10,12 +10,12 @@ from difflib import get_close_matches
 import numpy as np
 from numpy.typing import NDArray
 
+from nstar.data.features import MOST_CATEGORIES, column_values, identifies, one_hot
+from nstar.data.limits import Limit
+from nstar.data.numbers import Values, read_numbers
+from nstar.data.reading import read_table
+from nstar.data.table import Table, listed, name_key, quoted
 from nstar.errors import InputError
-from nstar.tables.features import MOST_CATEGORIES, column_values, identifies, one_hot
-from nstar.tables.limits import Limit
-from nstar.tables.numbers import Values, read_numbers
-from nstar.tables.reading import read_table
-from nstar.tables.table import Table, listed, name_key, quoted
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nstar import data_files
+from nstar.data import files
 from nstar.errors import InputError
 
 MOST_BYTES = 2**30
@@ -45,7 +45,7 @@ class ImageSet:
 
 def read_images(path: Path) -> ImageSet:
     """Raises ``InputError`` for a file that is damaged, too large or of another kind."""
-    return _read(path, data_files.digest(path))
+    return _read(path, files.digest(path))
 
 
 @lru_cache(maxsize=1)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from nstar.analysis import analyse, check_options
+from nstar.data.reading import TableSource
 from nstar.estimates import Statistic
 from nstar.results import Results
-from nstar.statistics.analysis import analyse, check_options
-from nstar.tables.reading import TableSource
 from nstar.tables.trials import read_trials
 
 

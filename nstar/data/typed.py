@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nstar.data.limits import Limit
+from nstar.data.table import Table, flags, strings
 from nstar.errors import InputError
-from nstar.tables.limits import Limit
-from nstar.tables.table import Table, flags, strings
 
 if TYPE_CHECKING:
     import pandas as pd

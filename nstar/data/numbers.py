@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from nstar.tables.table import Flags, Table, flags, matches
+from nstar.data.table import Flags, Table, flags, matches
 
 Values = NDArray[np.float64]
 

@@ -1,0 +1,1 @@
+"""Reads the files that people save: text, tables and images."""

@@ -1,5 +1,6 @@
 """The `nstar` command. Every command imports what it needs when it runs, so `--help` is instant."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -58,8 +59,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # labels may not fit the locale
+    gc.set_threshold(100_000)  # a command is mostly imports, which make no garbage
     try:
         app(prog_name="nstar")
     except NstarError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
+    finally:
+        gc.freeze()  # or the exit would search all of it

@@ -1,6 +1,7 @@
 """`nstar run`: what `nstar.run` does, and then the results on stdout and the files in a folder."""
 
 import signal
+from contextlib import closing
 
 import typer
 
@@ -17,14 +18,15 @@ def run(
 ) -> None:
     """Run one sweep to its end. Trials that were run before are not run again."""
     from nstar_services.run import run_to_end
-    from nstar_services.supervisor.claims import live_service
-    from nstar_services.supervisor.session import session_for
+    from nstar_services.supervisor.claims import live_service, require_disk
+    from nstar_services.supervisor.session import Session
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     folder = out and writable_folder(out)
-    with session_for(settings) as session:
+    require_disk(settings)
+    with closing(Session(settings, command=True)) as session:
         sweep, interrupted = run_to_end(spec, settings, session)
         from nstar.report.files import files
         from nstar.report.text import results_view

@@ -17,6 +17,7 @@ from nstar.settings import Settings
 from nstar_services.executors.processes import WarmParent
 from nstar_services.supervisor.children import MOST_FAILURES, Child, module
 from nstar_services.supervisor.claims import claimed_url, require_disk, service_on_same_database
+from nstar_services.tracking.thread import ExporterThread
 
 if TYPE_CHECKING:
     from nstar_services.store import Store
@@ -31,9 +32,12 @@ os.register_at_fork(after_in_child=_SESSIONS.clear)
 
 
 class Session:
-    """It closes after `NSTAR_IDLE_SECONDS` without a user, or as the process exits."""
+    """It closes after `NSTAR_IDLE_SECONDS` without a user, or as the process exits.
 
-    def __init__(self, settings: Settings) -> None:
+    A ``command`` is nstar's own process. It runs the exporter itself, and must close its session.
+    """
+
+    def __init__(self, settings: Settings, *, command: bool = False) -> None:
         self.users = 0
         self.flush_seconds = settings.flush_seconds
         self._settings = settings
@@ -49,8 +53,13 @@ class Session:
         if self._log.tell() > _LOG_BYTES:
             self._log.truncate(0)
         self.parent = WarmParent(self._log)
-        options = "--named", f"--ui={claimed_url(settings, 'ui') or ''}"
-        self._exporter = Child("exporter", module("nstar_services.tracking", *options), settings)
+        ui = claimed_url(settings, "ui")
+        exporter = module("nstar_services.tracking", "--named", f"--ui={ui or ''}")
+        self._exporter = (
+            ExporterThread(settings, ui, self._log)
+            if command
+            else Child("exporter", exporter, settings)
+        )
         # Unlike `atexit`, this also runs at the end of a process of multiprocessing's.
         self._at_exit = Finalize(None, self.close, exitpriority=-1)
 

@@ -38,17 +38,16 @@ def main() -> int:
             backend.open(Location.of(settings))
             # It shares the cores with training. No signal is caught: an export may be cut anywhere.
             os.nice(5)
-            from nstar_services.store import Store
-            from nstar_services.tracking.exporter import Exporter
+            from nstar_services.tracking.exporter import export_until_closed
 
-            with Store.open(settings, durable=False) as store:
-                only = _named() if options.named else None
-                Exporter(
-                    settings, store, backend, only=only, ui_url=options.ui, watch_ui=options.watch
-                ).run()
+            only = _named() if options.named else None
+            export_until_closed(
+                settings, backend, only=only, ui_url=options.ui, watch_ui=options.watch
+            )
     except NstarError as error:
         print(error, file=sys.stderr)
         return error.exit_code
+    return 0
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
+from importlib import import_module
 from itertools import count
-from typing import NoReturn, cast
+from typing import cast
 from urllib.parse import urlsplit
 
 from nstar.errors import NotFoundError, UnavailableError
@@ -44,21 +45,31 @@ class _Progress:
     failures: int = 0
 
 
-class Exporter:
+def export_until_closed(
+    settings: Settings,
+    backend: BackendProcess,
+    *,
+    only: Container[str] | None = None,
+    ui_url: str | None = None,
+    watch_ui: bool = False,
+) -> None:
     """``only`` limits it to those sweeps. ``ui_url`` is where nstar serves the UI, if it does.
 
     With ``watch_ui``, MLflow counts as up only while that UI answers.
     """
+    with Store.open(settings, durable=False) as store:
+        _Exporter(settings, store, backend, only, ui_url, watch_ui).run()
 
+
+class _Exporter:
     def __init__(
         self,
         settings: Settings,
         store: Store,
         backend: BackendProcess,
-        *,
-        only: Container[str] | None = None,
-        ui_url: str | None = None,
-        watch_ui: bool = False,
+        only: Container[str] | None,
+        ui_url: str | None,
+        watch_ui: bool,
     ) -> None:
         self._store, self._only, self._server = store, only, ui_url if watch_ui else None
         self._location = backend.location
@@ -72,16 +83,16 @@ class Exporter:
         self._problem: str | None = None
         self._client_ready = False
 
-    def run(self) -> NoReturn:
+    def run(self) -> None:
         relinked = self._only is not None
         with _repeating(self._report_health, seconds=2):
-            while True:
+            while not self._process.closed.is_set():
                 try:
                     if not relinked:
                         self._relink()
                         relinked = True
                     if not self.step():
-                        time.sleep(_POLL_SECONDS)
+                        self._process.closed.wait(_POLL_SECONDS)
                 except UnavailableError as error:
                     logger.warning("%s", error)
                     time.sleep(2)
@@ -123,6 +134,8 @@ class Exporter:
             self._backend.ping()  # while it is down, nothing is worth preparing
         snapshot = self._snapshot(self._store.status(sweep_id))
         status, runs = snapshot.status, sweep_run(snapshot)
+        if status.trials.pending:  # there will be new figures to draw
+            self._drawing.submit(import_module, "nstar.report.figures")
         experiment = self._backend.experiment(names.name(status.name))
         link = self._link(experiment)
         if link != status.links.mlflow:
@@ -183,7 +196,7 @@ class Exporter:
             progress.failures += 1
             progress.not_before = time.monotonic() + min(_LONGEST_PAUSE, 2**progress.failures / 4)
         else:
-            time.sleep(1)
+            self._process.closed.wait(1)
 
     @contextmanager
     def _turn(self) -> Iterator[bool]:
@@ -220,6 +233,8 @@ class Exporter:
 
     def _report_health(self) -> None:
         problem = self._check_store() or self._check_server()
+        if self._process.closed.is_set():
+            return
         if problem != self._problem:
             logger.log(logging.WARNING if problem else logging.INFO, problem or "MLflow is up.")
         self._problem, self._client_ready = problem, True

@@ -16,10 +16,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nstar.estimates import ArmResults, Curve, Estimate, Threshold, plain
+from nstar.estimates import ArmResults, BaseResults, Curve, Estimate, Threshold
 from nstar.report import Study
 from nstar.report.content import median_trace
-from nstar.results import Results
 from nstar.spec.sweep import SweepSpec
 from nstar.status import Status
 from nstar.trials import Trace
@@ -45,7 +44,7 @@ class Snapshot:
 
     status: Status
     spec: SweepSpec
-    results: Results | None = None
+    results: BaseResults | None = None
     """None until a trial has finished."""
     study: Study | None = None
     """None until the sweep has ended."""
@@ -67,7 +66,7 @@ class _Layout:
         if (study := snapshot.study) is not None:
             self._ended = _milliseconds(self._status.ended_at or self._status.created_at)
             failed = study.table[study.table["state"] == "failed"]
-            self._failed = set(zip(failed["arm"], map(plain, failed["x"]), strict=True))
+            self._failed = set(zip(failed["arm"], failed["x"], strict=True))
 
     def sweep(self) -> Run:
         study, results = self._snapshot.study, self._snapshot.results
@@ -128,7 +127,8 @@ class _Layout:
             scalars=tuple(scalars),
             children=tuple(
                 self._arm_at(label, x, curves_at.get(x), thresholds.get(x))
-                for x in sorted(curves_at.keys() | failed_at)
+                for x in self._spec.values_of(label)
+                if x in curves_at or x in failed_at
             ),
         )
 

@@ -5,7 +5,6 @@ beside the exporter's other work, and can leave out what only MLflow's other use
 """
 
 import gc
-import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any
 
 from nstar_services.tracking.backend import Backend, MlflowError, configure
 from nstar_services.tracking.location import Location, without_logins
@@ -30,9 +29,11 @@ class BackendProcess:
     The child starts at once, is started again if it dies, and ends when this process does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, log: IO[bytes] | None = None) -> None:
         self.cpu_seconds = 0.0
         """What the calls have cost the child."""
+        self.closed = threading.Event()
+        self._log = log
         self._turn = threading.Lock()
         self._start()
 
@@ -40,7 +41,10 @@ class BackendProcess:
         self._pipe, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=sys.stderr)
+            # In a group of its own, since after Ctrl-C what finished is still exported.
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=self._log, stderr=self._log, process_group=0
+            )
 
     def open(self, location: Location) -> None:
         """Before any call, say where the store is. This does not wait."""
@@ -53,14 +57,15 @@ class BackendProcess:
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with self._turn:
-            if self._pipe.closed:
+            if self._pipe.closed and not self.closed.is_set():
                 self._start()
                 self.open(self.location)
             try:
                 self._pipe.send((method, args, kwargs))
                 result, seconds = self._pipe.recv()
             except (EOFError, OSError):
-                self.close()
+                self._kill()
+                self._pipe.close()
                 raise MlflowError("the process of MLflow's client has stopped") from None
             self.cpu_seconds += seconds
         if isinstance(result, MlflowError):
@@ -68,16 +73,20 @@ class BackendProcess:
         return result
 
     def close(self) -> None:
-        self._process.kill()  # an export may be cut at any point
+        """From any thread. An export may be cut at any point."""
+        self.closed.set()
+        self._kill()
+
+    def _kill(self) -> None:
+        self._process.kill()
         self._process.wait()
-        self._pipe.close()
 
 
 def _import_mlflow() -> None:
     configure()
     # MLflow looks for plug-ins ten times, and each look would read every installed package.
     metadata.entry_points = metadata.entry_points().select  # type: ignore[assignment]
-    sys.modules.update(dict.fromkeys(_UNNEEDED))  # type: ignore[arg-type]
+    sys.modules.update(dict.fromkeys(_UNNEEDED))
     import pydantic
 
     pydantic.BaseModel.model_config["defer_build"] = True
@@ -117,6 +126,5 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, what finished is still exported
     with suppress(EOFError, ConnectionError):
         _serve(Connection(0))

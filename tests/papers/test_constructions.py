@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nstar.errors import InputError
 from nstar_papers.wang_wu import bounds, checks, constructions, equivariance
-from nstar_papers.wang_wu.architectures import PRODUCT_FLOOR, can_interact, local_architecture
+from nstar_papers.wang_wu.architectures import can_interact, local_architecture
 from nstar_papers.wang_wu.checks import mixed_difference, random_net
 from tests.support import reference
 from tests.support.networks import architectures, recipe, seeded, seeds, trials
@@ -167,9 +167,7 @@ def test_the_best_additive_fit_to_a_product_leaves_a_seventh():
     grid = (np.arange(500) + 0.5) / 500
     product = np.outer(grid, grid)
     additive = product.mean(0) + product.mean(1)[:, None] - product.mean()
-    assert np.square(product - additive).mean() / product.var() == pytest.approx(
-        PRODUCT_FLOOR, rel=1e-4
-    )
+    assert np.square(product - additive).mean() / product.var() == pytest.approx(1 / 7, rel=1e-4)
 
 
 def test_a_cnn_one_layer_short_settles_on_the_floor_and_a_full_one_goes_below():

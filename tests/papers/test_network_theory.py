@@ -62,16 +62,16 @@ def test_a_greedy_code_is_as_large_as_the_packing_bound_says(bits):
         assert np.mean([(a ^ b).bit_count() for a in code for b in code]) <= bits / 2
 
 
-def test_fanos_bound_is_the_papers_formula():
-    known = {"noise": 2.0, "log_packing": 10.0, "least_distance": 2.0, "mean_distance": 4.0}
-    assert packing.fano_bound(6, **known) == pytest.approx(0.5 * (1 - 0.3 - math.log(2) / 10))
-    assert packing.fano_bound(1000, **known) == 0
+def fano_bound(n, *, noise, log_packing, least_distance, mean_distance):
+    """Proposition B.20, as printed."""
+    information = n * mean_distance / (2 * noise**2)
+    return least_distance / 4 * (1 - (information + math.log(2)) / log_packing)
 
 
 def test_the_lower_bound_for_an_lcn_is_where_fanos_bound_meets_the_target():
     bound = packing.lcn_lower_bound(1024, noise=0.1, target_error=0.1)
     assert 0.1 < bound.n < 1
-    error = packing.fano_bound(
+    error = fano_bound(
         bound.n,
         noise=0.1,
         log_packing=bound.log_packing,

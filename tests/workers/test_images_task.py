@@ -14,6 +14,7 @@ from nstar.data import images
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.trials import Job
+from nstar_workers import learner
 from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import run_job
 
@@ -126,6 +127,9 @@ def test_kernels_learn_real_digits_and_report_accuracy(folder, model):
     few, many = run_job(Job(recipe=recipe, trials=((10, 0), (90, 0))))
     assert few.test_error > 0.3 > many.test_error
     assert many.extras["accuracy"] == 1 - many.test_error
+    x, y = Dataset(recipe, 0).test()
+    scores = learner.fit(recipe, n=90, seed=0).predict(x)
+    assert np.mean(scores.argmax(axis=1) != y.argmax(axis=1)) == many.test_error
 
 
 def test_the_content_of_the_file_is_part_of_the_key(folder):

@@ -3,26 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import ValidationError
-
 from nstar.architecture import Activation, Architecture, Downsample
-from nstar.errors import InputError
+from nstar.errors import InputError, SpecError
+from nstar.spec.errors import validated
 from nstar.spec.networks import Cnn, Lcn
-
-__all__ = [
-    "PRODUCT_FLOOR",
-    "can_interact",
-    "local_architecture",
-    "receptive_field",
-    "theorem_architecture",
-]
-
-PRODUCT_FLOOR = 1 / 7
-"""The least relative error on a product of two uniforms, for a net in which they cannot interact.
-
-The product's variance is 7/144. Its part (u - 1/2)(v - 1/2), of variance 1/144, is orthogonal to
-every sum of a function without u and a function without v.
-"""
 
 
 def local_architecture(
@@ -46,13 +30,9 @@ def local_architecture(
         "depth": depth,
         "downsample": downsample,
     }
-    try:
-        model = (Lcn if kind == "lcn" else Cnn).model_validate(settings)
-    except ValidationError as error:
-        faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
-        raise InputError("; ".join(faults)) from None
+    model = validated(Lcn if kind == "lcn" else Cnn, settings, {})
     if problems := list(model.problems(d)):
-        raise InputError("; ".join(map(str, problems)))
+        raise SpecError(problems)
     return model.architecture(d)
 
 

@@ -14,8 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 from nstar.architecture import Architecture
 from nstar.errors import InputError
 
-__all__ = ["RiskShape", "excess_risk_shape", "log_covering_number", "log_lipschitz"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class RiskShape:

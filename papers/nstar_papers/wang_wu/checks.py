@@ -22,8 +22,6 @@ from nstar_workers.jobs import run_job
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats
 
-__all__ = ["Check", "check_constructions", "check_limits", "check_packing", "mixed_difference"]
-
 EXACT = 1e-10
 """Differences below this are rounding."""
 APART = 1e-6

@@ -13,8 +13,6 @@ from nstar_papers.wang_wu.architectures import local_architecture, theorem_archi
 from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_workers.tasks.source import Floats
 
-__all__ = ["as_lcn", "selection_cnn", "separation_cnn", "sparse_cnn", "universal_cnn"]
-
 # A ReLU net carries z as the pair relu(z), relu(-z): SPLIT writes one, and its transpose reads one.
 _SPLIT = np.array([[1.0], [-1.0]])
 

@@ -13,8 +13,6 @@ from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats
 
-__all__ = ["check_equivariance", "training_gap"]
-
 Optimizer = Literal["sgd", "adam"]
 
 STEPS = 50

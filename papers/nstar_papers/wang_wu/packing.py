@@ -12,15 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from nstar.errors import InputError
 
-__all__ = [
-    "LowerBound",
-    "fano_bound",
-    "hamming_log_packing",
-    "lcn_lower_bound",
-    "rotation_distance",
-    "swap_distance",
-]
-
 TARGET_VARIANCE = 16
 LARGEST_D = 2**24
 
@@ -65,28 +56,15 @@ def hamming_log_packing(bits: int) -> NDArray[np.float64]:
     return np.maximum(bits * math.log(2) - np.logaddexp.accumulate(log_binomials), 0)
 
 
-def fano_bound(
-    n: float, *, noise: float, log_packing: float, least_distance: float, mean_distance: float
-) -> float:
-    """The expected squared error that no learner beats on all of a packing: Proposition B.20.
-
-    The distances are between its targets; the mean is over all ordered pairs, equal ones included.
-    """
-    _require_positive(noise=noise, log_packing=log_packing, least_distance=least_distance)
-    _require_positive(mean_distance=mean_distance)
-    if not 0 <= n < math.inf:
-        raise InputError(f"n must be 0 or more, not {n}")
-    information = n * mean_distance / (2 * noise) / noise
-    return least_distance / 4 * max(0.0, 1 - (information + math.log(2)) / log_packing)
-
-
 def lcn_lower_bound(d: int, *, noise: float = 0.1, target_error: float = 0.1) -> LowerBound:
     """Theorem 5.4 with its constants, for the unclipped target. Units are those of a spec.
 
     It holds for any learner that is equivariant under swaps of neighbours. Of the packings that
-    Lemma G.4 offers, it takes the one for which Fano's bound gives the largest n.
+    Lemma G.4 offers, it takes the one for which Proposition B.20 gives the largest n.
     """
-    _require_positive(noise=noise, target_error=target_error)
+    for name, value in {"noise": noise, "target_error": target_error}.items():
+        if not 0 < value < 1e100:
+            raise InputError(f"{name} must be above 0 and below 1e100, not {value}")
     k = _pairs(d)
     log_packing = hamming_log_packing(k)
     unit = swap_distance(d, 1) / TARGET_VARIANCE
@@ -103,9 +81,3 @@ def _pairs(d: int) -> int:
     if d % 4 or not 4 <= d <= LARGEST_D:
         raise InputError(f"d must be a multiple of 4 between 4 and {LARGEST_D}, not {d}")
     return d // 4
-
-
-def _require_positive(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < 1e100:
-            raise InputError(f"{name} must be above 0 and below 1e100, not {value}")

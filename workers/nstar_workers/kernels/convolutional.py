@@ -112,7 +112,7 @@ class TwoLayers(Patches):
         diagonals = ring * self.positions + (ring + ring[:, None]) % self.positions
         self._diagonals = torch.tensor(diagonals, device=like.device)
         self._pooling = like.new_tensor(_circulant(self.filter))
-        self._patches = like.new_tensor(_circulant(1.0 * (ring < second.span(len(ring)))))
+        self._patches = like.new_tensor(_circulant(np.where(ring < second.span(len(ring)), 1.0, 0)))
         weights = _autocorrelation(pooling_filter(second.pooling, self.positions))
         self._weights = like.new_tensor(weights)
 

@@ -31,7 +31,12 @@ def modules_after(*words, cwd):
         "from nstar_cli.main import main; main()"
     )
     ended = subprocess.run(
-        [sys.executable, "-c", script, *words], cwd=cwd, capture_output=True, text=True, check=True
+        [sys.executable, "-c", script, *words],
+        cwd=cwd,
+        env=environment(cwd / "home"),
+        capture_output=True,
+        text=True,
+        check=True,
     )
     return set(ended.stderr.split())
 
@@ -112,6 +117,16 @@ def test_the_schema_accepts_the_examples_and_refuses_a_misspelling(command):
 def test_the_shell_completes_commands(command):
     ended = command(_NSTAR_COMPLETE="complete_bash", COMP_WORDS="nstar res", COMP_CWORD="1")
     assert set(ended.stdout.split()) == {"results", "resume", "restore"}
+
+
+def test_a_cached_run_draws_nothing_and_leaves_the_same_files_in_mlflow(command, tmp_path):
+    assert command("run", "small.yaml").returncode == 0
+    loaded = modules_after("run", "small.yaml", "--out", "out", cwd=tmp_path)
+    assert "pandas" in loaded
+    assert not loaded & {"matplotlib", "torch", "ray", "mlflow"}
+    figure = (tmp_path / "out" / "n_star.png").read_bytes()
+    kept = (tmp_path / "home" / "mlflow").rglob("n_star.png")
+    assert [path.read_bytes() for path in kept] == [figure, figure]
 
 
 def in_a_terminal(words, folder):

@@ -110,8 +110,11 @@ def test_a_paused_sweep_resumes_on_its_stored_plug_in_and_in_its_mlflow_runs(ser
     fused = before[before.engine == "fused"][["arm", "d", "n", "seed", "test_error", "seconds"]]
     assert len(fused.merge(after)) == len(fused) > 0
     assert set(after.engine[after.arm == "batched"]) == {"module"}
-    runs = service.mlflow.assert_shows(sweep_id, json.loads(service.text(sweep_id, "results")))
-    assert {run["run_id"] for run in runs.values()} >= service.run_ids(sweep_id)
+    results = json.loads(service.text(sweep_id, "results"))
+    runs = service.mlflow.assert_shows(sweep_id, results, view="ACTIVE_ONLY")
+    # MLflow cannot take a value back, so a curve that was trained again gets a new run.
+    new = {place for place, run in runs.items() if run["run_id"] not in service.run_ids(sweep_id)}
+    assert all(d == 32 or (arm in ("batched", "mlp") and d) for arm, d in new)
 
 
 @pytest.mark.parametrize("name", ["nets", "table", "kernel"])

@@ -18,8 +18,6 @@ X_TAG = "nstar.x"
 _PARENT = "mlflow.parentRunId"
 _DIGEST = "nstar.digest"
 """Written last. A run whose digest matches is complete, and is left alone."""
-_CONCLUDED = "nstar.concluded"
-"""Written before the values of an ended sweep, which a retry can make out of date."""
 _SUPERSEDED = "nstar.superseded"
 
 Place = tuple[str | None, str | None]
@@ -82,22 +80,19 @@ def _discard(backend: Backend, run: StoredRun) -> None:
 def _write(backend: Backend, experiment: str, run: Run, found: Mapping[Place, StoredRun]) -> None:
     digest = hashlib.sha256(repr(run).encode()).hexdigest()[:16]
     stored = found.get(_place(run.tags))
-    concluded = {} if run.ended is None else {_CONCLUDED: "true"}
     current = stored is not None and stored.tags.get(_DIGEST) == digest
     if stored is not None and not current and _holds_outdated(backend, stored, run):
         _discard(backend, stored)  # MLflow cannot take a metric back
         stored = None
     if stored is None:
-        stored = backend.create(experiment, run.name, {**run.tags, **concluded}, run.started)
+        stored = backend.create(experiment, run.name, run.tags, run.started)
     if not current:
-        if concluded and _CONCLUDED not in stored.tags:
-            backend.log(stored.id, tags=concluded)
         # MLflow refuses to change a parameter, and another release might spell one differently.
         params = {key: text for key, text in run.params.items() if key not in stored.param_keys}
         tags = {key: text for key, text in run.tags.items() if stored.tags.get(key) != text}
         backend.log(stored.id, points=run.curves + run.scalars, params=params, tags=tags)
         for key in stored.tags:
-            if key.startswith("nstar.") and key not in {*run.tags, _DIGEST, _CONCLUDED}:
+            if key.startswith("nstar.") and key not in {*run.tags, _DIGEST}:
                 backend.remove_tag(stored.id, key)
 
     for child in run.children:
@@ -114,8 +109,11 @@ def _write(backend: Backend, experiment: str, run: Run, found: Mapping[Place, St
 
 
 def _holds_outdated(backend: Backend, stored: StoredRun, run: Run) -> bool:
-    """Whether an earlier ending left a value that logging this one would not hide."""
-    if run.ended is None or _CONCLUDED not in stored.tags:
+    """Whether an earlier export left a value that logging this one would not hide.
+
+    A retry changes the values of an ended sweep, and a new release can train an arm again.
+    """
+    if run.ended is None:
         return False
     wanted = {point[:3] for point in run.curves + run.scalars}
     latest = {point.key: point.timestamp for point in run.scalars}

@@ -109,7 +109,7 @@ def components(connection: Connection) -> dict[str, Component]:
     }
 
 
-class Health(Transactional):
+class Liveness(Transactional):
     @writes
     def hold(self, connection: Connection, name: str, holder: str, seconds: float) -> bool:
         """Take or renew a lock, if it is free, expired, or held by a dead process."""

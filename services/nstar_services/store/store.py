@@ -6,7 +6,7 @@ from sqlalchemy import Connection, select, update
 
 from nstar.settings import Settings
 from nstar_services.store.database import Database, database_url, put, reads, writes
-from nstar_services.store.health import Health
+from nstar_services.store.health import Liveness
 from nstar_services.store.maintenance import Maintenance
 from nstar_services.store.migrations import migrate
 from nstar_services.store.results import SweepResults
@@ -14,7 +14,7 @@ from nstar_services.store.schema import publications, sweeps
 from nstar_services.store.sweeps import Sweeps
 
 
-class Store(Sweeps, SweepResults, Health, Maintenance):
+class Store(Sweeps, SweepResults, Liveness, Maintenance):
     """Safe to share between threads. A database that is down raises ``UnavailableError``."""
 
     @classmethod

@@ -51,8 +51,12 @@ def follow(statuses: Iterable[Status], results: Callable[[], Results]) -> Status
     return status
 
 
-def show(view: Group) -> None:
-    """Put a view where the progress was."""
+def show_results(results: Results, *, in_full: bool) -> None:
+    """Put the results where the progress was, or just the exponents and the warnings' names."""
+    codes = dict.fromkeys(w.code for arm in results.arms.values() for w in arm.warnings)
+    warnings = Text(f"Warnings: {', '.join(codes)}. Print the results to read them.", "yellow")
+    brief: list[RenderableType] = [text.exponents(results), *([warnings] if codes else [])]
+    view = text.results_view(results) if in_full else Group(*brief)
     console = text.console(stderr=True)
     if console.is_jupyter:
         import_module("IPython.display").display(_bundle(view), raw=True)
@@ -76,8 +80,13 @@ def _in_terminal(console: Console) -> Iterator[Draw]:
         row.add_row(ProgressBar(total=1, completed=done, width=24), f"{done:4.0%}", Text(line))
         live.update(Group(row, table), refresh=True)
 
-    untouched = {"redirect_stdout": False, "redirect_stderr": False}
-    with Live(console=console, transient=True, auto_refresh=False, **untouched) as live:
+    with Live(
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as live:
         yield draw
 
 

@@ -1,5 +1,7 @@
 """`nstar run`: what `nstar.run` does, and then the results on stdout and the files in a folder."""
 
+import gc
+import os
 import signal
 from contextlib import closing
 
@@ -23,11 +25,13 @@ def run(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and the cores have work
+    gc.set_threshold(100_000)  # most of what this process allocates is modules, and lasts
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     folder = out and writable_folder(out)
     require_disk(settings)
     with closing(Session(settings, command=True)) as session:
-        sweep, interrupted = run_to_end(spec, settings, session)
+        sweep, interrupted = run_to_end(spec, settings, session, meanwhile=["nstar.report.figures"])
         from nstar.report.files import files
         from nstar.report.text import results_view
         from nstar_services.store import Store
@@ -41,4 +45,5 @@ def run(
             if session.flush() and (link := store.status(sweep.id).links.mlflow):
                 served = settings.mlflow_tracking_uri or live_service(settings)
                 say(f"MLflow: {link}" + ("" if served else " (start it with `nstar ui`)"))
+    gc.freeze()  # or the exit walks every module
     raise typer.Exit(0 if sweep.status.state == "succeeded" else 1)

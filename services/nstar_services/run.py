@@ -4,6 +4,7 @@ The imports come late, so that the exporter's own can run beside them.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -52,10 +53,9 @@ def run(spec: "SpecLike", *, progress: bool = True) -> Sweep:
     with session_for(settings) as session:
         sweep, interrupted = run_to_end(spec, settings, session, progress=progress)
     if progress and sweep.results.arms:
-        from nstar.progress import show
-        from nstar.report.text import results_view
+        from nstar.progress import show_results
 
-        show(results_view(sweep.results))
+        show_results(sweep.results, in_full=interrupted)
     if interrupted:
         raise SweepInterrupted(sweep)
     if sweep.status.state == "failed":
@@ -64,9 +64,17 @@ def run(spec: "SpecLike", *, progress: bool = True) -> Sweep:
 
 
 def run_to_end(
-    spec: "SpecLike", settings: Settings, session: Session, *, progress: bool = True
+    spec: "SpecLike",
+    settings: Settings,
+    session: Session,
+    *,
+    progress: bool = True,
+    meanwhile: Sequence[str] = (),
 ) -> tuple[Sweep, bool]:
-    """The sweep, and whether Ctrl-C cut it short."""
+    """The sweep, and whether Ctrl-C cut it short.
+
+    The modules in ``meanwhile`` are imported while it trains, if it has trials to train.
+    """
     session.ensure_exporting()
     from nstar.progress import follow
     from nstar.report.text import console
@@ -84,7 +92,7 @@ def run_to_end(
                 service = service_on_same_database(settings)
                 handed = f", handed to the service at {service}" if service else ""
                 stderr.print(f"Sweep {sweep_id}{handed}", soft_wrap=True)
-                with closing(statuses(settings, session, store, sweep_id)) as updates:
+                with closing(statuses(settings, session, store, sweep_id, meanwhile)) as updates:
                     if progress:
                         follow(updates, lambda: store.results(sweep_id))
                     deque(updates, maxlen=0)

@@ -84,14 +84,14 @@ class Sweep:
         return next(rows.itertuples())
 
     def _ask(self, action: Literal["fit", "data"], **wanted: Any) -> Any:
-        from nstar.spec.fields import plain
         from nstar_services.executors.messages import request
         from nstar_services.intake import with_data_folder
         from nstar_services.plugins import code_for
         from nstar_services.store import Store
 
         row = self._row(wanted)
-        recipe = self.spec.recipe(row.arm, plain(row.x), effort=row.effort, device=row.device)
+        x = next(x for x in self.spec.values_of(row.arm) if x == row.x)
+        recipe = self.spec.recipe(row.arm, x, effort=row.effort, device=row.device)
         recipe = replace(recipe, engine=row.engine)
         gpu = next(iter(machine.gpus()), None) if (action, row.device) == ("fit", "cuda") else ""
         if gpu is None:

@@ -47,6 +47,8 @@ def test_an_install_runs_an_example_from_an_empty_folder(source, tmp_path):
         arms = json.loads(run(command, "run", "quick.yaml", "--json"))["arms"]
         assert arms["lcn"]["exponent"]["value"] > arms["cnn"]["exponent"]["value"]
         return
+    run(command, "examples", "own_model")
+    assert 0.7 < float(run(python, "own_model.py").split("mlp")[1].split()[0]) < 1.3
     # What a new user does with the README: their own model on their own table.
     for block in blocks(ROOT / "README.md"):
         if block.file:

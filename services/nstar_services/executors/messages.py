@@ -10,6 +10,11 @@ from nstar.trials import TrialRecord
 
 WORKER_MODULES = ("nstar_services.executors.worker",)
 NETWORK_MODULES = (*WORKER_MODULES, "nstar_workers.learner.modules")
+_OF_ENGINE = {
+    "module": ["torch._dynamo"],  # torch.optim imports it on first use
+    "estimator": ["sklearn.base"],
+    "cholesky": ["nstar_workers.kernels.regression"],
+}
 
 
 class WorkerRequest(NamedTuple):
@@ -49,9 +54,7 @@ def request(
 
 
 def _modules(recipe: Recipe) -> tuple[str, ...]:
-    if recipe.engine == "module":
-        # torch.optim imports this on first use, and it takes as long as the rest of torch.
-        return (*NETWORK_MODULES, "torch._dynamo")
-    if recipe.engine == "estimator":
-        return (*WORKER_MODULES, "sklearn.base")
-    return NETWORK_MODULES if recipe.training.gradient_trained else WORKER_MODULES
+    """What is slow to import, and only if the recipe needs it."""
+    learner = f"nstar_workers.learner.{recipe.model.builds}s"
+    tables = ["pandas"] if recipe.task.kind == "table" else []
+    return (*WORKER_MODULES, learner, *_OF_ENGINE.get(recipe.engine, ()), *tables)

@@ -24,7 +24,7 @@ def main(control: socket.socket) -> None:
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        requests, lifeline = map(Connection, descriptors)
+        requests, lifeline = Connection(descriptors[0]), Connection(descriptors[1])
         with requests, lifeline, suppress(EOFError, ConnectionError):
             if fault := _preload(lifeline.recv()):
                 lifeline.send(fault)

@@ -12,6 +12,7 @@ from importlib import metadata
 from nstar.errors import NstarError
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import receive
+from nstar.plugins.registry import PACKAGES, built_in
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job
 from nstar_services.executors.messages import WorkerReply
@@ -20,6 +21,9 @@ from nstar_workers.datasets import Dataset
 
 _LIBRARIES = ("nstar", "numpy", "scipy", "llvmlite", "torch", "sklearn")
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 1000, 6000
+
+for role in PACKAGES:
+    built_in(role)  # once in the warm parent, and not in each of its workers
 
 
 def answer(call: bytes) -> bytes:
@@ -32,9 +36,9 @@ def answer(call: bytes) -> bytes:
             case "run":
                 reply = _run(Job(recipe=recipe, trials=trials), code)
             case "fit":
-                reply = WorkerReply(pickled=jobs.fit(recipe, *trials[0], code))
+                reply = WorkerReply(pickled=jobs.fit(recipe, trials[0][0], trials[0][1], code))
             case "data":
-                reply = _data(recipe, *trials[0], code)
+                reply = _data(recipe, trials[0][0], trials[0][1], code)
         return pickle.dumps(reply)
     except BaseException as error:
         message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()

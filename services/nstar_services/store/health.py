@@ -19,7 +19,8 @@ from nstar_services.store.schema import heartbeats, leases, locks, sweeps
 
 HEARTBEAT_SECONDS = 15.0
 NO_DISPATCHER = "no dispatcher is running"
-_SILENT = {"workers": NO_DISPATCHER, "mlflow": "no exporter is running"}
+NO_EXPORTER = "no exporter is running"
+_SILENT = {"workers": NO_DISPATCHER, "mlflow": NO_EXPORTER}
 
 
 @dataclass(frozen=True, kw_only=True)

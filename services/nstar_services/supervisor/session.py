@@ -104,10 +104,12 @@ class Session:
         return True
 
     def _trouble(self, store: "Store") -> str | None:
+        from nstar_services.store.health import NO_EXPORTER
+
         if self._exporter.failures:
             return f"The exporter keeps stopping: {self._exporter.last_output()}"
-        mlflow = store.health()["mlflow"]
-        return None if mlflow.up else mlflow.detail
+        detail = store.health()["mlflow"].detail
+        return None if detail == NO_EXPORTER else detail  # which it says of one that is starting
 
     def close_after(self, seconds: float) -> None:
         """Unless it is in use by then."""

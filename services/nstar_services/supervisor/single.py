@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from importlib import import_module
 
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
@@ -60,7 +61,7 @@ class DispatcherThread:
 
 
 def statuses(
-    settings: Settings, session: Session, store: Store, sweep_id: str
+    settings: Settings, session: Session, store: Store, sweep_id: str, meanwhile: Sequence[str]
 ) -> Generator[Status]:
     """The sweep's status until it has ended. Meanwhile, this restarts whatever of it dies."""
     on_ray = module("nstar_services.dispatcher", "--only", sweep_id)
@@ -79,6 +80,9 @@ def statuses(
             if dispatcher.failures >= MOST_FAILURES:
                 raise UnavailableError(f"The dispatcher keeps stopping: {dispatcher.last_output()}")
             session.ensure_exporting()
+            if status.trials.pending and status.started_at:
+                for name in meanwhile:
+                    import_module(name)
             yield status
             time.sleep(POLL_SECONDS)
     finally:

@@ -5,6 +5,8 @@ beside the exporter's other work, and can leave out what only MLflow's other use
 """
 
 import gc
+import os
+import select
 import subprocess
 import sys
 import threading
@@ -85,8 +87,8 @@ class BackendProcess:
 def _import_mlflow() -> None:
     configure()
     # MLflow looks for plug-ins ten times, and each look would read every installed package.
-    metadata.entry_points = metadata.entry_points().select  # type: ignore[assignment]
-    sys.modules.update(dict.fromkeys(_UNNEEDED))
+    metadata.entry_points = metadata.entry_points().select
+    sys.modules.update(dict.fromkeys(_UNNEEDED))  # type: ignore[arg-type]
     import pydantic
 
     pydantic.BaseModel.model_config["defer_build"] = True
@@ -108,7 +110,16 @@ def _portable(error: BaseException) -> MlflowError:
     return portable
 
 
+def _end_with_parent(pipe: Connection) -> None:
+    """Also in the middle of an import, or of a call to a server that does not answer."""
+    hang_up = select.poll()
+    hang_up.register(pipe, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
+
+
 def _serve(pipe: Connection) -> None:
+    threading.Thread(target=_end_with_parent, args=[pipe], daemon=True).start()
     gc.set_threshold(200_000)  # the default would spend a sixth of the imports on collecting
     _import_mlflow()
     backend = Backend(pipe.recv())

@@ -22,7 +22,9 @@ class ExporterThread:
         self._backend: BackendProcess | None = None
         self._thread: threading.Thread | None = None
         self._error = ""
-        handler = logging.FileHandler(log.name, encoding="utf-8", delay=True)
+        logging.raiseExceptions = False  # a full disk costs the line, and is reported elsewhere
+        handler = logging.FileHandler(settings.home / "logs" / "exporter.log", encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger = logging.getLogger(__package__)
         logger.handlers, logger.propagate = [handler], False
 

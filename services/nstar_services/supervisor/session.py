@@ -99,6 +99,7 @@ class Session:
                     announced = True
                     why = self._trouble(store) or ""
                     _say(f"Waiting up to {self.flush_seconds:g} s for MLflow. {why}".strip())
+                require_disk(self._settings)
                 self.ensure_exporting()
                 time.sleep(0.02)
         return True

@@ -59,8 +59,8 @@ def examples(
 
 def schema(plugins: Plugins = None) -> None:
     """Print the JSON Schema of a spec, for an editor to complete and check against."""
-    from nstar.plugins.loading import load_apart, sources
+    from nstar.plugins.loading import describe_apart, gathered
     from nstar.spec.catalog import spec_schema
 
-    offer = load_apart(sources(settings_with(plugins=plugins).plugins)).manifest
+    offer = describe_apart(gathered(settings_with(plugins=plugins).plugins))
     print(json.dumps(spec_schema(offer), indent=2))

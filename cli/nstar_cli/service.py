@@ -23,13 +23,13 @@ def serve(
     data_dir: DataDir = None,
 ) -> None:
     """Run the API, the workers and the MLflow UI on this machine."""
-    from nstar.plugins.loading import load_apart, sources
+    from nstar.plugins.loading import describe_apart, gathered
     from nstar_api.access import require_token
     from nstar_services.supervisor import services
 
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     require_token(settings, host)
-    load_apart(sources(settings.plugins))  # a faulty one is named now, and not only in a log
+    describe_apart(gathered(settings.plugins))  # a faulty one is named now, and not only in a log
     services.serve(
         settings,
         api_command=[sys.executable, "-P", "-m", "nstar_api", f"--host={host}", f"--port={port}"],

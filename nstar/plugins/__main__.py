@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 from nstar.plugins.faults import PluginError
-from nstar.plugins.loading import Loaded, describe_here
+from nstar.plugins.loading import BUNDLES, describe_here
 from nstar.plugins.manifest import PluginManifest
 
 if __name__ == "__main__":
     folder = Path(sys.argv.pop())  # a plug-in that is also a script may read the arguments
     try:
-        manifest = describe_here(Loaded.model_validate_json(sys.stdin.buffer.read()).bundles)
+        manifest = describe_here(BUNDLES.validate_json(sys.stdin.buffer.read()))
     except PluginError as error:
         manifest = PluginManifest(fault=str(error))
     (folder / "reply.json").write_text(manifest.model_dump_json(), encoding="utf-8")

@@ -7,7 +7,7 @@ import os
 import re
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from importlib.machinery import PathFinder
 from importlib.util import decode_source, find_spec, resolve_name
@@ -50,9 +50,12 @@ class Bundle(BaseModel, frozen=True):
         content = json.dumps([self.entry, sources], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
+    def __hash__(self) -> int:
+        return hash(self.sha256)
+
 
 class Pickled(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
-    """One definition from a script or a notebook, with all that it reaches."""
+    """Definitions from a script or a notebook, with all that they reach."""
 
     sha256: str
     python: str
@@ -60,6 +63,11 @@ class Pickled(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="b
     data: bytes
     lines: dict[str, dict[int, str]]
     """Its source, by file and line, for tracebacks."""
+
+
+def pair_hash(hashes: Iterable[str | None]) -> str:
+    """The hash of a model and a loss that are pickled together, from their own in either order."""
+    return hashlib.sha256(" ".join(sorted(map(str, hashes))).encode()).hexdigest()
 
 
 def is_file_name(source: str) -> bool:
@@ -114,7 +122,7 @@ def _gathered(entry: str, path: Path, root: Path) -> Bundle:
             continue
         if (size := size + (path.stat().st_size if path.exists() else 0)) > MOST_BYTES:
             raise PluginError(f"{path} brings the plug-in's code above {MOST_BYTES // 2**20} MiB")
-        modules[name] = module = Module(path=str(path), source=read_source(path))
+        modules[name] = module = Module(path=str(path), source=_read_source(path))
         if parent := name.rpartition(".")[0]:
             waiting.append((parent, root.joinpath(*parent.split("."), "__init__.py")))
         for imported in _imports(name, module):
@@ -125,7 +133,7 @@ def _gathered(entry: str, path: Path, root: Path) -> Bundle:
     return Bundle(entry=entry, modules=dict(sorted(modules.items())))
 
 
-def read_source(path: Path) -> str:
+def _read_source(path: Path) -> str:
     """Empty for a missing file, such as the ``__init__.py`` that a namespace package lacks."""
     try:
         return decode_source(path.read_bytes())

@@ -30,6 +30,7 @@ class _Importer(MetaPathFinder, Loader):
         self._registrations: list[Registration] | None = None
 
     def registrations(self) -> list[Registration]:
+        """Import the bundle, unless that has been done, and return what it registers."""
         self._activate()
         if self._registrations is None:
             before = len(REGISTERED)
@@ -73,9 +74,9 @@ class _Importer(MetaPathFinder, Loader):
 _IMPORTERS: dict[str, _Importer] = {}
 _PICKLES: dict[str, Pickled] = {}
 """Those of the latest recipe."""
-_UNPICKLED: dict[str, Registration] = {}
+_UNPICKLED: list[Registration] = []
 _CODE: TypeAdapter[Bundle | Pickled] = TypeAdapter(Bundle | Pickled)
-_parsed = lru_cache(maxsize=3)(_CODE.validate_json)
+_parsed = lru_cache(maxsize=4)(_CODE.validate_json)
 
 
 def receive(code: Iterable[str]) -> None:
@@ -98,21 +99,16 @@ def keep(bundle: Bundle) -> _Importer:
     return _IMPORTERS[bundle.sha256]
 
 
-def registrations(bundle: Bundle) -> list[Registration]:
-    """Import a bundle, unless that has been done, and return what it registers."""
-    return keep(bundle).registrations()
-
-
 def registered(role: Role, kind: str, sha256: str | None) -> Registration:
     """A definition from the code with that hash, or with no hash from this process."""
     known = REGISTERED if sha256 is None else []
     if sha256 in _IMPORTERS:
         known = _IMPORTERS[sha256].registrations()
     elif sha256 in _PICKLES:
-        if sha256 not in _UNPICKLED:
-            # All at once, since each sets the globals that they share.
-            _UNPICKLED.update({each: _unpickled(code) for each, code in _PICKLES.items()})
-        known = [_UNPICKLED[sha256]]
+        if not _UNPICKLED:
+            # All at once, since each sets the globals that they share. The last of a kind counts.
+            _UNPICKLED.extend([each for code in _PICKLES.values() for each in _unpickled(code)])
+        known = _UNPICKLED
     for registration in reversed(known):
         if (registration.role, registration.kind) == (role, kind):
             return registration
@@ -122,7 +118,7 @@ def registered(role: Role, kind: str, sha256: str | None) -> Registration:
     )
 
 
-def _unpickled(code: Pickled) -> Registration:
+def _unpickled(code: Pickled) -> list[Registration]:
     if code.python != sys.implementation.cache_tag:
         raise PluginError(
             f"the code of this sweep was sent from {code.python}, and this worker runs "
@@ -132,9 +128,9 @@ def _unpickled(code: Pickled) -> Registration:
         lines = dict(enumerate(linecache.getlines(path) if path in SOURCE_FILES else (), 1)) | sent
         _show(path, [lines.get(number, "\n") for number in range(1, max(lines, default=0) + 1)])
     with blamed("loading the code that nstar.run sent"):
-        registration, imports = pickle.loads(code.data)
+        registrations, imports = pickle.loads(code.data)
     sys.modules.update({name: module for name, module in imports.items() if name != "__main__"})
-    return registration
+    return registrations
 
 
 def _show(path: str, lines: list[str]) -> None:

@@ -6,25 +6,22 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from functools import lru_cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from nstar.plugins.bundles import Bundle, gather, is_file_name, root_of
 from nstar.plugins.faults import PluginError
-from nstar.plugins.importing import registrations
+from nstar.plugins.importing import keep
 from nstar.plugins.manifest import PluginEntry, PluginManifest
 from nstar.plugins.registry import Registration, Role
 from nstar.plugins.signatures import describe
 
 ENTRY_POINTS = "nstar.plugins"
 IMPORT_SECONDS = 300
-
-
-class Loaded(BaseModel, frozen=True):
-    manifest: PluginManifest = PluginManifest()
-    bundles: tuple[Bundle, ...] = ()
+BUNDLES = TypeAdapter(tuple[Bundle, ...])
 
 
 def sources(setting: str) -> list[str]:
@@ -44,10 +41,8 @@ def absolute(setting: str) -> str:
     return ",".join(anchored(source).replace(",", r"\,") for source in _listed(setting))
 
 
-def load_apart(names: list[str]) -> Loaded:
-    """Read the plug-ins, and describe them without running any of their code in this process."""
-    bundles = tuple(map(gather, names))
-    return Loaded(manifest=describe_apart(bundles), bundles=bundles)
+def gathered(setting: str) -> tuple[Bundle, ...]:
+    return tuple(map(gather, sources(setting)))
 
 
 def describe_here(bundles: Iterable[Bundle]) -> PluginManifest:
@@ -55,7 +50,7 @@ def describe_here(bundles: Iterable[Bundle]) -> PluginManifest:
     seen: dict[tuple[Role, str], Registration] = {}
     descriptions: list[PluginEntry] = []
     for bundle in {bundle.sha256: bundle for bundle in bundles}.values():
-        if not (found := registrations(bundle)):
+        if not (found := keep(bundle).registrations()):
             raise PluginError(
                 f'{bundle.path} registers nothing: use @nstar.model("name"), task or loss'
             )
@@ -69,6 +64,7 @@ def describe_here(bundles: Iterable[Bundle]) -> PluginManifest:
     return PluginManifest(descriptions=tuple(descriptions))
 
 
+@lru_cache(maxsize=8)  # files that have not changed are not imported again
 def describe_apart(bundles: tuple[Bundle, ...]) -> PluginManifest:
     """As :func:`describe_here`, in a process of its own, which takes torch and any crash away."""
     if not bundles:
@@ -78,7 +74,7 @@ def describe_apart(bundles: tuple[Bundle, ...]) -> PluginManifest:
         try:
             ended = subprocess.run(
                 [sys.executable, "-P", "-m", "nstar.plugins", folder],
-                input=Loaded(bundles=bundles).model_dump_json().encode(),
+                input=BUNDLES.dump_json(bundles),
                 capture_output=True,
                 timeout=IMPORT_SECONDS,
             )

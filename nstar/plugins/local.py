@@ -4,14 +4,13 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 
 from pydantic import PrivateAttr
 
-from nstar.plugins.bundles import Bundle, Pickled, gather
+from nstar.plugins.bundles import Bundle, Pickled, pair_hash
 from nstar.plugins.faults import function_of
 from nstar.plugins.importing import keep
-from nstar.plugins.loading import Loaded, describe_apart, sources
+from nstar.plugins.loading import describe_apart, gathered
 from nstar.plugins.manifest import PluginManifest, PluginRef
 from nstar.plugins.registry import Registration, Role, defined_here
 from nstar.plugins.signatures import describe, type_of
@@ -37,11 +36,17 @@ class LocalManifest(PluginManifest):
             return named
         if own not in self._refs:
             ref = describe(own, None).ref
-            if self._publish:
-                self._publish(code := _pickled(own, ref))
-                ref = ref.model_copy(update={"sha256": code.sha256})
-            self._refs[own] = ref
+            self._refs[own] = self._sent(own, ref, self._publish) if self._publish else ref
         return self._refs[own]
+
+    def _sent(self, own: Registration, ref: PluginRef, publish: Publish) -> PluginRef:
+        publish(code := _pickled({own: ref}))
+        for other, its in self._refs.items():
+            # Only in one pickle can a loss read what a model leaves for it, such as a penalty.
+            if {own.role, other.role} == {"model", "loss"}:
+                both = _pickled({own: ref, other: its})
+                publish(both.model_copy(update={"sha256": pair_hash([code.sha256, its.sha256])}))
+        return ref.model_copy(update={"sha256": code.sha256})
 
 
 def manifest_here(
@@ -52,11 +57,10 @@ def manifest_here(
     ``publish`` gets their code. Without it, definitions made here get no hash, and so a spec that
     names one stays free to be bound to whatever it has become by the time that it is run.
     """
-    bundles = [gather(source) for source in sources(setting)]
-    named = _described(Loaded(bundles=tuple(bundles)).model_dump_json())
+    bundles = gathered(setting)
     shared = shared or PluginManifest()
     manifest = LocalManifest(
-        descriptions=shared.descriptions + named.descriptions, fault=shared.fault
+        descriptions=shared.descriptions + describe_apart(bundles).descriptions, fault=shared.fault
     )
     manifest._publish = publish
     for bundle in bundles:
@@ -67,27 +71,21 @@ def manifest_here(
     return manifest
 
 
-@lru_cache(maxsize=8)
-def _described(loaded: str) -> PluginManifest:
-    """Files that have not changed are not imported again."""
-    return describe_apart(Loaded.model_validate_json(loaded).bundles)
-
-
 def _file_of(registration: Registration) -> str | None:
     return getattr(function_of(registration.definition), "__globals__", {}).get("__file__")
 
 
-def _pickled(registration: Registration, ref: PluginRef) -> Pickled:
+def _pickled(refs: dict[Registration, PluginRef]) -> Pickled:
     # Annotations that are strings can be read only here, beside the names that they use.
-    types = {name: type_of(registration, name) for name in json.loads(ref.parameters)}
+    sent = [
+        replace(own, types={name: type_of(own, name) for name in json.loads(ref.parameters)})
+        for own, ref in refs.items()
+    ]
     try:
-        snapshot = CodeSnapshot(
-            (registration.role, registration.kind, registration.definition, types)
-        )
-        sent = replace(registration, types=types), snapshot.imports
-        data = snapshot.pickled(sent, for_worker=True)
+        snapshot = CodeSnapshot([(own.role, own.kind, own.definition, own.types) for own in sent])
+        data = snapshot.pickled((sent, snapshot.imports), for_worker=True)
     except Exception as error:
-        raise registration.fault(
+        raise sent[0].fault(
             f"cannot be sent to workers, since {error}. Make or load that inside the function"
         ) from None
     python = sys.implementation.cache_tag

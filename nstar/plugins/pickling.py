@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -54,6 +54,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     ) -> None:
         super().__init__(file)
         self._for_worker, self._omitted = for_worker, omitted
+        self._cells: dict[int, CellType] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, ModuleType):
@@ -78,7 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, (*args,), state, *rest = reduced
         if isinstance(obj, FunctionType):
             self._complete(obj, args, state[1]["__globals__"])
-        else:
+        elif not self._for_worker:
             # With its tracking id, loading a class where it came from would overwrite the original.
             args[-2] = None
         return make, tuple(args), state, *rest
@@ -107,6 +108,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle misses the globals that the body of an inner class reads.
         names = {i.argval for i in instructions(function.__code__) if i.opname == "LOAD_NAME"}
         used |= {name: scope[name] for name in names & scope.keys() if not name.startswith("__")}
+        if cells := function.__closure__:  # it would also part functions that share a variable
+            args[-1] = tuple(self._cells.setdefault(id(cell), CellType()) for cell in cells)
         module = sys.modules.get(scope.get("__name__", ""))
         if self._for_worker and is_users_module(module) and vars(module) is scope:
             args[1] = Call(_globals_of, args[1])

@@ -65,7 +65,7 @@ def defined_here(role: Role) -> dict[str, Registration]:
 
 
 def model(kind: str) -> Callable[[F], F]:
-    """PluginManifest a function or class to specs as ``model: {kind: ...}``.
+    """Offer a function or class to specs as ``model: {kind: ...}``.
 
     It returns a ``torch.nn.Module`` that maps a batch of inputs to ``(batch,)`` or
     ``(batch, outputs)``, or a scikit-learn estimator. nstar passes ``d``, ``shape`` (of one input)
@@ -78,7 +78,7 @@ def model(kind: str) -> Callable[[F], F]:
 
 
 def task(kind: str) -> Callable[[F], F]:
-    """PluginManifest a function to specs as ``task: {kind: ...}``.
+    """Offer a function to specs as ``task: {kind: ...}``.
 
     It takes ``n``, ``d`` and ``rng``, and returns inputs ``(n, ...)`` and noise-free targets
     ``(n,)``. ``rng`` draws inputs only: a random teacher comes from a parameter ``target_rng``,
@@ -94,7 +94,7 @@ def task(kind: str) -> Callable[[F], F]:
 
 
 def loss(kind: str) -> Callable[[F], F]:
-    """PluginManifest a torch function to specs as ``training: {loss: ...}``.
+    """Offer a torch function to specs as ``training: {loss: ...}``.
 
     It takes predictions and labels of one shape, and returns a loss for each element or sample,
     or their mean. nstar passes ``d`` if it has that parameter. Its other parameters become fields

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from nstar.plugins.bundles import Bundle, Pickled, gather
+from nstar.plugins.bundles import Bundle, Pickled, gather, pair_hash
 from nstar.plugins.faults import PluginError
-from nstar.plugins.loading import Loaded, load_apart, sources
+from nstar.plugins.loading import describe_apart, sources
 from nstar.plugins.local import manifest_here
 from nstar.plugins.manifest import PluginManifest
 from nstar.settings import Settings
@@ -73,8 +73,10 @@ def publish_here(store: Store, settings: Settings) -> PluginManifest:
 
 def code_for(store: Store, recipe: Recipe) -> tuple[str, ...]:
     """What a worker needs in order to run the recipe's plug-ins."""
+    hashes = [ref.sha256 for ref in recipe.plugins]
+    pair = [pair_hash(hashes[-2:])] if len(hashes) > 1 else []  # the model and the loss come last
     found = []
-    for sha256 in dict.fromkeys(ref.sha256 for ref in recipe.plugins):
+    for sha256 in dict.fromkeys(hashes + pair):
         # A worker says which code it lacks, as it does for any other fault in a plug-in.
         with suppress(LookupError):
             found.append(_code(store, sha256))
@@ -115,13 +117,14 @@ class Watcher:
                 paths |= {module.path for module in gather(source).modules.values()}
         watched = _Watched(host=socket.gethostname(), files={p: _digest(p) for p in paths})
         try:
-            loaded = load_apart(self._sources)
+            bundles = tuple(map(gather, self._sources))
+            manifest = describe_apart(bundles)
+            for bundle in bundles:
+                _store_code(self._store, bundle)
         except PluginError as error:
             log.error("%s", error)
-            loaded = Loaded(manifest=PluginManifest(fault=f"The plug-ins did not load: {error}"))
-        for bundle in loaded.bundles:
-            _store_code(self._store, bundle)
-        self._store.publish("plugins", loaded.manifest.model_dump_json())
+            manifest = PluginManifest(fault=f"The plug-ins did not load: {error}")
+        self._store.publish("plugins", manifest.model_dump_json())
         self._store.publish("plugins/watched", watched.model_dump_json())
         self._watched = watched
 

@@ -11,7 +11,7 @@ from nstar.errors import SpecError
 from nstar.plugins.bundles import gather
 from nstar.plugins.faults import PluginError
 from nstar.plugins.importing import registered
-from nstar.plugins.loading import absolute, load_apart, sources
+from nstar.plugins.loading import absolute, describe_apart, gathered, sources
 from nstar.plugins.manifest import PluginManifest
 from nstar.plugins.signatures import arguments
 from nstar.spec.catalog import catalog
@@ -91,7 +91,7 @@ def test_an_unknown_kind_is_compared_with_the_plugins_too(rich):
 
 
 def test_the_catalog_schema_has_the_fields_and_their_bounds(rich):
-    schema = catalog(load([str(rich)]).manifest).models["rich"].fields
+    schema = catalog(load([str(rich)])).models["rich"].fields
     assert schema["description"] == "A model with many fields."
     assert schema["required"] == ["kind", "depth"]
     assert schema["properties"]["depth"]["description"] == "Layers."
@@ -118,7 +118,7 @@ def test_a_saved_spec_cannot_name_code_that_is_not_on_offer(rich):
         SweepSpec.parse(saved, plugins=PluginManifest())
     rich.write_text(rich.read_text() + "# edited\n")
     with pytest.raises(SpecError, match=r"model\.plugin: the code of 'rich' has changed"):
-        SweepSpec.parse(saved, plugins=load([str(rich)]).manifest)
+        SweepSpec.parse(saved, plugins=load([str(rich)]))
 
 
 def test_the_key_follows_the_code_and_the_fields_but_not_how_they_are_saved(rich, tmp_path):
@@ -158,7 +158,7 @@ def test_two_versions_live_in_one_process_each_with_its_own_helpers(tmp_path):
     hashes = []
     for version in (1, 2):
         write(tmp_path, f"VERSION = {version}", name="version_helper.py")
-        hashes.append(load([str(write(tmp_path, source))]).bundles[0].sha256)
+        hashes.append(load([str(write(tmp_path, source))]).descriptions[0].ref.sha256)
     found = [registered("model", "versioned", sha).definition() for sha in hashes * 2]
     assert found == [1, 2, 1, 2]
 
@@ -170,13 +170,13 @@ def test_a_module_in_the_working_directory_is_found_from_another(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     setting = absolute(" lab.tasks, my tasks.py,")
     monkeypatch.chdir(tmp_path.parent)
-    assert [d.kind for d in load(sources(setting)).manifest.descriptions] == ["plane", "flat"]
+    assert [d.kind for d in load(sources(setting)).descriptions] == ["plane", "flat"]
 
 
 def test_the_working_directory_may_have_a_comma_in_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "Doe, Jo", LINEAR_TASK).parent)
     setting = absolute(absolute("mine.py"))
-    assert [d.kind for d in load(sources(setting)).manifest.descriptions] == ["plane"]
+    assert [d.kind for d in load(sources(setting)).descriptions] == ["plane"]
 
 
 @pytest.mark.parametrize(
@@ -253,10 +253,10 @@ def test_a_name_that_leads_to_no_plugin_is_refused(tmp_path):
 
 def test_loading_apart_imports_nothing_here_and_survives_a_crash(tmp_path):
     path = write(tmp_path, "print('chatter')\n", LINEAR_TASK, name="apart.py")
-    assert [d.kind for d in load_apart([str(path)]).manifest.descriptions] == ["plane"]
+    assert [d.kind for d in describe_apart(gathered(str(path))).descriptions] == ["plane"]
     assert "nstar_plugin_apart" not in sys.modules
     with pytest.raises(PluginError, match="ended Python with code 7"):
-        load_apart([str(write(tmp_path, "import os\nos._exit(7)"))])
+        describe_apart(gathered(str(write(tmp_path, "import os\nos._exit(7)"))))
 
 
 def test_registering_loads_nothing_heavy():

@@ -275,6 +275,64 @@ def test_an_arms_model_and_loss_share_their_globals(notebook):
     assert notebook.in_a_worker(call, recipe) == 7
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        pytest.param(
+            """
+            def main():
+                latest = 0
+                @nstar.model("net")
+                def net() -> int:
+                    nonlocal latest
+                    latest = 7
+                nstar.loss("with_penalty")(lambda predicted, y: latest)
+            main()
+            """,
+            id="a closure",
+        ),
+        pytest.param(
+            """
+            PENALTIES = []
+            @nstar.model("net")
+            def net(note=PENALTIES.append) -> int:
+                note(7)
+            nstar.loss("with_penalty")(lambda predicted, y: sum(PENALTIES))
+            """,
+            id="one list by two ways",
+        ),
+        pytest.param(
+            """
+            @nstar.model("net")
+            class Net(nn.Sequential):
+                penalty = 0
+                def __init__(self):
+                    super(Net, self).__init__()
+                    type(self).penalty = 7
+            nstar.loss("with_penalty")(lambda predicted, y: Net.penalty)
+            """,
+            id="a class",
+        ),
+    ],
+)
+def test_an_arms_model_and_loss_share_what_they_share_here(notebook, cell):
+    notebook.run(cell)
+    recipe = notebook.recipe(training={"loss": "with_penalty"})
+    call = "model() or Definition(recipe.training.loss, 4)(predicted=0, y=0)"
+    assert notebook.in_a_worker(call, recipe) == 7
+
+
+def test_a_teacher_and_its_student_have_one_class(notebook):
+    notebook.run("""
+        class Block: ...
+        TEACHER = Block()
+        nstar.task("taught")(lambda n, d, rng: isinstance(TEACHER, Block))
+        nstar.model("net")(lambda: Block())
+    """)
+    recipe = notebook.recipe(task={"kind": "taught"})
+    assert notebook.in_a_worker("Definition(recipe.task, 4)(n=1, rng=None)", recipe) is True
+
+
 def test_annotations_that_are_strings_still_convert_fields(notebook):
     notebook.run("""
         from __future__ import annotations

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from nstar import SweepSpec
-from nstar.plugins.loading import load_apart, sources
+from nstar.plugins.loading import describe_apart, gathered
 from nstar.settings import Settings
 from nstar_services.plugins import publish_here
 from nstar_services.store import Store
@@ -26,7 +26,7 @@ main(lambda settings, on_lost: LocalExecutor(settings, WarmParent()))
 
 @cache
 def _probe():
-    return load_apart(sources(PROBE))
+    return gathered(PROBE)
 
 
 class Lab:
@@ -40,7 +40,7 @@ class Lab:
         )
         self._stack = ExitStack()
         self.store = self._stack.enter_context(Store.open(self.settings))
-        for bundle in _probe().bundles:
+        for bundle in _probe():
             self.store.publish(f"plugins/{bundle.sha256}", bundle.model_dump_json())
 
     def dispatcher(self, *arguments, **variables):
@@ -54,7 +54,7 @@ class Lab:
         return publish_here(self.store, self.settings.model_copy(update={"plugins": str(plugin)}))
 
     def submit(self, spec, manifest=None):
-        parsed = SweepSpec.parse(json.dumps(spec), plugins=manifest or _probe().manifest)
+        parsed = SweepSpec.parse(json.dumps(spec), plugins=manifest or describe_apart(_probe()))
         return self.store.submit(parsed).id
 
     def forget(self, sweep_id):

@@ -4,7 +4,7 @@ import json
 from textwrap import dedent
 
 from nstar.plugins.bundles import gather
-from nstar.plugins.loading import Loaded, describe_here
+from nstar.plugins.loading import describe_here
 from nstar.spec.sweep import SweepSpec
 
 HEADER = "import numpy as np\nimport nstar\n"
@@ -39,9 +39,8 @@ def spec_text(model, *, task=None, training=None, **fields):
 
 def load(names):
     """Imports the plug-ins into this process, which is quicker than starting another."""
-    bundles = tuple(map(gather, names))
-    return Loaded(manifest=describe_here(bundles), bundles=bundles)
+    return describe_here(map(gather, names))
 
 
 def spec_with(path, model, **fields):
-    return SweepSpec.parse(spec_text(model, **fields), plugins=load([str(path)]).manifest)
+    return SweepSpec.parse(spec_text(model, **fields), plugins=load([str(path)]))

@@ -15,7 +15,7 @@ def from_records(rows: list[dict[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(rows)
     if rows:
         # Pages of a running sweep overlap, as new trials sort in among the old.
-        table = table.drop_duplicates(["arm", "effort", "d", "n", "seed"], ignore_index=True)
+        table = table.drop_duplicates(["arm", "effort", "x", "n", "seed"], ignore_index=True)
         for column in ("train_error", "test_error"):
             errors = table[column].astype(float)
             table[column] = errors.mask(errors.isna() & (table["state"] == "diverged"), math.inf)

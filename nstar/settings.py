@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 from pydantic import (
     ByteSize,
@@ -38,6 +39,8 @@ class Settings(BaseSettings):
     """A PostgreSQL or SQLite URL. Unset: SQLite in `NSTAR_HOME`."""
     data_dir: Path | None = None
     """The only folder from which a spec can read files. Unset: `NSTAR_HOME/data`."""
+    code_page: Literal["cp1250", "cp1251", "cp1252", "cp932", "gbk", "cp949", "cp950"] | None = None
+    """Of tables that are not Unicode, such as `cp1251`. Unset: Western or East Asian, by guess."""
     cache_dir: Path | None = None
     """Where compiled code is kept. Unset: `NSTAR_HOME/compiled`."""
     plugins: str = ""

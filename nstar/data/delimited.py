@@ -15,16 +15,19 @@ from nstar.data.limits import Limit
 from nstar.data.table import HEADER_ROWS, Recogniser, Table, header_score
 from nstar.data.text import decode
 from nstar.errors import InputError
+from nstar.settings import load_settings
 
 SEPARATORS = ",;\t| "
 HEAD_BYTES = 2**20
-CODE_PAGES = ("cp1252", "cp1251", "gb18030", "cp932", "cp949")
+CODE_PAGES = ("cp1252", "gb18030", "cp932", "euc_kr")
+"""Not cp1251 or cp949: by its bytes, a lone "café" or "°C" is as likely to be in one of those."""
 END = "\0"
 """Appended as a last line. A quote that is never closed swallows it, with the rest of the file."""
 
 
 def read_delimited(data: bytes, recognises: Recogniser, limit: Limit) -> Table:
-    if (text := decode(data, CODE_PAGES)) is None:
+    code_page = load_settings().code_page
+    if (text := decode(data, [code_page] if code_page else CODE_PAGES)) is None:
         raise InputError("this is not a table; give one as CSV, TSV, xlsx or Parquet")
     # Byte-order marks also turn up inside files that were joined together.
     data = text.replace("\ufeff", "").replace("\0", "").removesuffix("\x1a").encode()

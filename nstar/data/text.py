@@ -17,6 +17,7 @@ def decode(data: bytes, code_pages: Sequence[str] = ("cp1252",)) -> str | None:
         words,
         max_bytes=len(words) + 1,
         include_encodings=[*_UNICODE, *code_pages],
+        no_match_encoding=code_pages[0],
         compat_names=False,
     )["encoding"]
     return encoding and data.decode(encoding, errors="replace")

@@ -17,6 +17,12 @@ def test_one_accented_word_above_or_below_many_numbers_is_kept(word, encoding):
         assert decode(text.encode(encoding), CODE_PAGES) == text
 
 
+@pytest.mark.parametrize("word", ["café", "año", "µm", "°C", "±x½", "Høyde", "Città", "m²"])
+def test_a_western_word_among_few_others_is_kept(word):
+    for text in (f"{word};y\n1,5;2\n", f"arm,d\ncnn,0\n{word},8\ncnn,16\n{word},24\n"):
+        assert decode(text.encode("cp1252"), CODE_PAGES) == text
+
+
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.text(st.characters(exclude_categories=["Cc", "Cs"]), max_size=20))
 def test_any_label_in_utf_8_is_kept(label):

@@ -161,10 +161,28 @@ def test_the_content_decides_the_format_whatever_the_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("label", "encoding"),
-    [("Сверточная сеть", "cp1251"), ("畳み込みモデル", "cp932"), ("卷积神经网络", "gbk")],
+    [("합성곱 신경망", "cp949"), ("畳み込みモデル", "cp932"), ("卷积神经网络", "gbk")],
 )
 def test_labels_survive_other_legacy_encodings(label, encoding):
     assert read_trials(CSV.replace("café", label).encode(encoding))["arm"][0] == label
+
+
+@pytest.mark.parametrize(
+    ("label", "code_page"),
+    [
+        ("sieć", "cp1250"),
+        ("сеть", "cp1251"),
+        ("a–b", "cp1252"),
+        ("価格", "cp932"),
+        ("价格", "gbk"),
+        ("똠양", "cp949"),
+        ("網路", "cp950"),
+    ],
+)
+def test_a_code_page_can_be_named_and_unicode_still_reads(label, code_page, monkeypatch):
+    monkeypatch.setenv("NSTAR_CODE_PAGE", code_page)
+    for encoding in (code_page, "utf-8", "utf-16"):
+        assert read_trials(CSV.replace("café", label).encode(encoding))["arm"][0] == label
 
 
 def test_an_export_of_mlflow_goes_straight_in():

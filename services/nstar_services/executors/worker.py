@@ -88,4 +88,11 @@ def _run(job: Job, code: Sequence[str]) -> WorkerReply:
 def _data(recipe: Recipe, n: int, seed: int, code: Sequence[str]) -> WorkerReply:
     receive(code)
     data = Dataset(recipe, seed)
-    return WorkerReply(pickled=pickle.dumps([a.copy() for a in (*data.train(n), *data.test())]))
+    (x, y), (x_test, y_test) = data.train(n), data.test()
+    dtype = x.dtype
+    if recipe.model.builds == "module":
+        from nstar_workers.learner.checks import checked
+
+        dtype = checked(recipe).spec.probe.x.dtype
+    arrays = x.astype(dtype), y.copy(), x_test.astype(dtype), y_test.copy()  # none is read-only
+    return WorkerReply(pickled=pickle.dumps(arrays))

@@ -22,8 +22,14 @@ class KindSection(Section):
     """A task, model or loss: a section whose ``kind`` names a registered definition."""
 
     role: ClassVar[Role]
+    numerics: ClassVar[int] = 1
+    """A task's and a model's are in every trial's key. Raise it when a change alters results."""
 
     kind: str
+
+    def problems(self, d: int) -> Iterator[Problem]:
+        """Why it is impossible at d. An empty path blames d itself."""
+        yield from ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,15 +56,9 @@ class Task(KindSection):
     """An input law and a target."""
 
     role: ClassVar[Role] = "task"
-    numerics: ClassVar[int] = 1
-    """Part of every trial's key. Raise it when a change alters the data that this task draws."""
 
     noise: Annotated[NonNegative, Field(le=1e6), FollowsD()] = 0.0
     """The standard deviation of the label noise, relative to the target's."""
-
-    def problems(self, d: int) -> Iterator[Problem]:
-        """Why this task is impossible at d. An empty path blames d itself."""
-        yield from ()
 
     def pinned(self, data_folder: Path) -> Self:
         """This task with what it reads from files fixed: their hash and their size.
@@ -104,9 +104,9 @@ class Training(Section):
 
     gradient_trained: ClassVar[bool] = False
 
-    def doubled(self) -> Self | None:
-        """The training of the effort check, or None where more effort changes nothing."""
-        return None
+    def doubled(self) -> Self:
+        """The training of the effort check."""
+        return self
 
     def disclosures(self) -> tuple[str, ...]:
         """Sentences that must stand beside any result of this training."""
@@ -117,17 +117,11 @@ class Model(KindSection):
     """A family of functions. Its methods take a ``training`` of its own ``training_type``."""
 
     role: ClassVar[Role] = "model"
-    numerics: ClassVar[int] = 1
-    """Part of every trial's key. Raise it when a change alters this model's results."""
     builds: ClassVar[Literal["module", "estimator", "curve"]]
     """What its definition returns."""
     training_type: ClassVar[type[Training]] = Training
     whole_curve: ClassVar[bool] = False
     """Whether one fit serves every n, so that a job should hold all the n of a seed."""
-
-    def problems(self, d: int) -> Iterator[Problem]:
-        """Why this model is impossible at d. An empty path blames d itself."""
-        yield from ()
 
     def arm_problems(self, d: int, task: Task, training: Any) -> Iterator[Problem]:
         """Why this model does not go with the task or the training. Paths start at the arm."""

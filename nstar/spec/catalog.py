@@ -67,7 +67,7 @@ def _described(kinds: Kinds, plugins: PluginManifest) -> dict[str, Kind]:
             description=entry.summary,
             plugin=True,
             fields=_schema(entry),
-            training=_training(kinds.plugged[entry.ref.builds]),
+            training=_training(kinds.bases[entry.ref.builds]),
         )
         for kind, entry in plugins.of(kinds.role).items()
     }

@@ -1,15 +1,15 @@
 """Convolutional kernels on a ring of positions, with one layer or two."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Discriminator, Field, Tag, field_validator
+from pydantic import Field, field_validator
 
 from nstar.errors import Problem
 from nstar.spec.base import Task
-from nstar.spec.fields import CountOfD, Flag, NonNegative, PositiveOfD, Section
+from nstar.spec.fields import CountOfD, Flag, NonNegative, PositiveOfD, Section, WordOr
 from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Interaction, Local
 from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, samples_for
@@ -68,15 +68,8 @@ class Filter(Section):
         return np.array(self.taps) / max(self.taps)
 
 
-def word_or_other(value: Any) -> str:
-    return "<word>" if isinstance(value, str) else "<other>"
-
-
-Pooling = Annotated[
-    Annotated[Literal["none", "global"], Tag("<word>")]
-    | Annotated[Box | Gaussian | Filter, Field(discriminator="kind"), Tag("<other>")],
-    Discriminator(word_or_other),
-]
+_AnyFilter = Annotated[Box | Gaussian | Filter, Field(discriminator="kind")]
+Pooling = WordOr[Literal["none", "global"], _AnyFilter]
 
 
 def pooling_filter(pooling: Pooling, positions: int) -> Taps:
@@ -97,10 +90,7 @@ def _span(pooling: Pooling, positions: int) -> int:
 class SecondLayer(Section):
     """The square of the product of two patches of pooled features, pooled in turn."""
 
-    patch: Annotated[
-        Annotated[Literal["all"], Tag("<word>")] | Annotated[CountOfD, Tag("<other>")],
-        Discriminator(word_or_other),
-    ] = "all"
+    patch: WordOr[Literal["all"], CountOfD] = "all"
     """Positions in a second-layer patch."""
     pooling: Pooling = "none"
     """As in the first layer."""

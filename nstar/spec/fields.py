@@ -6,20 +6,25 @@ see the number, which is what it is once :meth:`Section.at` has resolved it.
 
 import math
 from collections import Counter
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     GetCoreSchemaHandler,
+    Tag,
     ValidationInfo,
     model_validator,
 )
 from pydantic_core import core_schema
 
 LARGEST_INTEGER = 2**31 - 1
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 def _whole(value: Any) -> Any:
@@ -135,8 +140,15 @@ NonNegativeOfD = Annotated[NonNegative, FollowsD()]
 
 
 def one_or_list(value: Any) -> str:
-    """Tells the branches of a union apart, so that a fault is reported for one of them only.
-
-    Tags in angle brackets are left out of the paths in refusals.
-    """
     return "<list>" if isinstance(value, list | tuple) else "<one>"
+
+
+# Unions whose branch follows from the value's form, so that a fault is reported for that one only.
+# Tags in angle brackets are left out of the paths in errors.
+OneOrList = Annotated[
+    Annotated[A, Tag("<one>")] | Annotated[B, Tag("<list>")], Discriminator(one_or_list)
+]
+WordOr = Annotated[
+    Annotated[A, Tag("<word>")] | Annotated[B, Tag("<other>")],
+    Discriminator(lambda value: "<word>" if isinstance(value, str) else "<other>"),
+]

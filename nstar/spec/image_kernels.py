@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, Tag, field_validator
+from pydantic import Field, field_validator
 
 from nstar.errors import Problem
 from nstar.spec.base import Task
-from nstar.spec.conv_kernels import word_or_other
-from nstar.spec.fields import Count, CountOfD, Flag, Section
+from nstar.spec.fields import Count, CountOfD, Flag, Section, WordOr
 from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Images
 from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, RidgeTraining
@@ -24,10 +23,7 @@ class ImageLayer(Section):
     """The function of the cosine between two patches. It is multiplied by both their norms."""
     patch: Count = 3
     """The side of a patch, which is odd. Edges are padded with zeros."""
-    pooling: Annotated[
-        Annotated[Literal["none", "global"], Tag("<word>")] | Annotated[CountOfD, Tag("<other>")],
-        Discriminator(word_or_other),
-    ] = "none"
+    pooling: WordOr[Literal["none", "global"], CountOfD] = "none"
     """`none`, `global`, or a factor s: 2s + 1 Gaussian taps at stride s, leaving side / s - 1."""
 
     @field_validator("patch")

@@ -20,7 +20,12 @@ TEST_SAMPLES = 1024
 """Each test point costs a row of kernel values, so these tasks take fewer than the others."""
 
 
-class Invariant(Task):
+class KernelTask(Task):
+    def default_test_samples(self) -> int:
+        return TEST_SAMPLES
+
+
+class Invariant(KernelTask):
     """A random function on the unit sphere, averaged over permutations of the coordinates."""
 
     kind: Literal["invariant"]
@@ -69,11 +74,8 @@ class Invariant(Task):
                 f"against a limit of {MOST_TARGET_STEPS:,}. Lower it, or d",
             )
 
-    def default_test_samples(self) -> int:
-        return TEST_SAMPLES
 
-
-class Local(Task):
+class Local(KernelTask):
     """The sum of the products of neighbours, on uniform signs round a ring."""
 
     kind: Literal["local"]
@@ -82,11 +84,8 @@ class Local(Task):
         if d < 3:
             yield Problem("", "local needs d of at least 3")
 
-    def default_test_samples(self) -> int:
-        return TEST_SAMPLES
 
-
-class Interaction(Task):
+class Interaction(KernelTask):
     """Independent patches on a sphere: the product of the sums of their first two coordinates."""
 
     kind: Literal["interaction"]
@@ -96,9 +95,6 @@ class Interaction(Task):
     def problems(self, d: int) -> Iterator[Problem]:
         if d % self.patch:
             yield Problem("", f"interaction needs a multiple of its patch, {self.patch}, not d={d}")
-
-    def default_test_samples(self) -> int:
-        return TEST_SAMPLES
 
 
 class Images(Task):

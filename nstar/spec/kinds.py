@@ -36,17 +36,25 @@ from nstar.spec.errors import choices, validated
 from nstar.spec.parameters import parameter_fields, parameter_section
 
 
-class Plugged(KindSection):
-    """A section whose further fields are the parameters of a plug-in's definition."""
+class FromParameters(KindSection):
+    """A section whose further fields are a definition's parameters. Its class is made for it."""
 
-    model_config = ConfigDict(extra="allow")
-
-    plugin: PluginRef
-    """Filled in at submission."""
+    made_from: ClassVar[tuple[type[KindSection], str | None]]
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        base, _ = self.made_from
+        return {k: v for k, v in self if k != "plugin" and k not in base.model_fields}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, self.made_from, self.__getstate__()
+
+
+class Plugged(FromParameters):
+    """A plug-in's section. Its parameters are extra fields, so they hide no method of the base."""
+
+    plugin: PluginRef
+    """Filled in at submission."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -69,33 +77,21 @@ class Plugged(KindSection):
         return {name: value for name, value in fields.items() if name not in unset}
 
 
-class FromParameters(KindSection):
-    """A section whose class is made from the parameters of a built-in definition."""
-
-    made_from: ClassVar[type[KindSection]]
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {k: v for k, v in self if k not in self.made_from.model_fields}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.made_from, self.kind, dict(self))
-
-
 @cache
-def _from_parameters(base: type[KindSection], kind: str) -> type[KindSection]:
+def _section_class(base: type[KindSection], kind: str | None) -> type[KindSection]:
+    """For that built-in kind, or with None for every plug-in."""
+    made: dict[str, Any] = {"made_from": (ClassVar[Any], (base, kind))}
+    if kind is None:
+        made["__config__"] = ConfigDict(extra="allow")
+        return create_model(f"Plugin{base.__name__}", __base__=(Plugged, base), **made)
     entry = describe(built_in(base.role)[kind], None)
-    return create_model(
-        kind.title().replace("_", "") + base.role.title(),
-        __base__=(FromParameters, base),
-        __doc__=entry.summary,
-        made_from=(ClassVar[type], base),
-        **parameter_fields(kind, entry.ref.parameters),
-    )
+    name = kind.title().replace("_", "") + base.role.title()
+    made |= parameter_fields(kind, entry.ref.parameters)
+    return create_model(name, __base__=(FromParameters, base), __doc__=entry.summary, **made)
 
 
-def _unpickled(base: type[KindSection], kind: str, fields: dict[str, Any]) -> KindSection:
-    return _from_parameters(base, kind).model_construct(**fields)
+def _blank(base: type[KindSection], kind: str | None) -> KindSection:
+    return object.__new__(_section_class(base, kind))
 
 
 def section_parameter(registration: Registration) -> tuple[str, type[KindSection]] | None:
@@ -120,9 +116,7 @@ class Kinds:
 
     role: Role
     bases: Mapping[Product, type[KindSection]]
-    """By what a definition builds: the base of a built-in's section, if it declares none."""
-    plugged: Mapping[Product, type[Plugged]]
-    """Likewise, the class of a plug-in's section."""
+    """By what a definition builds: the base of its section, unless it declares one."""
 
     @cached_property
     def sections(self) -> dict[str, type[KindSection]]:
@@ -130,7 +124,7 @@ class Kinds:
         return {
             kind: declared[1]
             if (declared := section_parameter(found))
-            else _from_parameters(self.bases[describe(found, None).ref.builds], kind)
+            else _section_class(self.bases[describe(found, None).ref.builds], kind)
             for kind, found in built_in(self.role).items()
         }
 
@@ -148,18 +142,16 @@ class Kinds:
         return handler(self._built_in.core_schema)
 
     def _validate(self, value: Any, info: ValidationInfo) -> Any:
-        manifest = (info.context or {}).get("plugins")
         if isinstance(value, Plugged) and value.role == self.role:
-            if manifest is None:
-                return value
-            value = value.model_dump()
+            return value
+        manifest = (info.context or {}).get("plugins")
         kind = value.get("kind") if isinstance(value, dict) else None
         if not isinstance(kind, str) or kind in self.sections:
             return self._built_in.validate_python(value, context=info.context)
         ref = self._ref(kind, value.get("plugin"), manifest() if callable(manifest) else manifest)
-        if ref.builds not in self.plugged:
+        if ref.builds not in self.bases:
             raise SpecError([Problem("plugin", f"is not that of a {self.role}; remove it")])
-        return self.plugged[ref.builds].model_validate({**value, "plugin": ref})
+        return _section_class(self.bases[ref.builds], None).model_validate({**value, "plugin": ref})
 
     def _ref(self, kind: str, given: Any, manifest: PluginManifest | None) -> PluginRef:
         if manifest is None and given is not None:

@@ -6,17 +6,11 @@ from pydantic import BeforeValidator, Field, GetJsonSchemaHandler
 
 from nstar.plugins.registry import Role
 from nstar.spec.base import KindSection
-from nstar.spec.kinds import Kinds, Plugged
+from nstar.spec.kinds import Kinds
 
 
 class Loss(KindSection):
     role: ClassVar[Role] = "loss"
-
-
-class PluginLoss(Plugged, Loss):
-    """A loss that a plug-in defines."""
-
-    model_config = Plugged.model_config
 
 
 def _spelled_out(value: Any) -> Any:
@@ -30,7 +24,7 @@ class _OrName(BeforeValidator):
         return {"anyOf": [{"type": "string", "enum": list(LOSSES.sections)}, handler(schema)]}
 
 
-LOSSES = Kinds("loss", bases={"loss": Loss}, plugged={"loss": PluginLoss})
+LOSSES = Kinds("loss", {"loss": Loss})
 AnyLoss = Annotated[Loss, LOSSES, _OrName(_spelled_out)]
 DEFAULT_LOSS: Any = Field(
     default_factory=lambda: LOSSES.sections["mse"](kind="mse"), json_schema_extra={"default": "mse"}

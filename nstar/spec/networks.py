@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import Discriminator, Field, Tag
@@ -9,9 +10,8 @@ from pydantic import Discriminator, Field, Tag
 from nstar.architecture import Activation, Architecture, Downsample, Layer
 from nstar.errors import Problem
 from nstar.spec.base import Task
-from nstar.spec.costs import Size
 from nstar.spec.fields import Count, CountOfD, FollowsD, RealOfD, Section, one_or_list
-from nstar.spec.models import ModuleModel
+from nstar.spec.models import ModuleModel, Size
 from nstar.spec.tasks import Separation, Sparse
 from nstar.spec.training import GradientTraining
 
@@ -22,6 +22,7 @@ POOLING_PRIOR = (
 )
 
 T = TypeVar("T")
+E = TypeVar("E")
 
 
 class Ends(Section, Generic[T]):
@@ -46,16 +47,10 @@ def _per_layer_form(value: Any) -> str:
 
 
 _EACH_LAYER = Field(min_length=1, max_length=MOST_LAYERS)
-Channels = Annotated[
-    Annotated[CountOfD, Tag("<one>")]
-    | Annotated[ChannelEnds, Tag("<ends>")]
-    | Annotated[tuple[CountOfD, ...], _EACH_LAYER, Tag("<list>")],
-    Discriminator(_per_layer_form),
-]
-Activations = Annotated[
-    Annotated[Activation, Tag("<one>")]
-    | Annotated[ActivationEnds, Tag("<ends>")]
-    | Annotated[tuple[Activation, ...], _EACH_LAYER, Tag("<list>")],
+PerLayer = Annotated[
+    Annotated[T, Tag("<one>")]
+    | Annotated[E, Tag("<ends>")]
+    | Annotated[tuple[T, ...], _EACH_LAYER, Tag("<list>")],
     Discriminator(_per_layer_form),
 ]
 
@@ -78,15 +73,29 @@ class NetworkSpec(ModuleModel):
     numerics: ClassVar[int] = 1
     dense: ClassVar[bool] = False
 
-    activations: Activations = "relu"
+    activations: PerLayer[Activation, ActivationEnds] = "relu"
     """The same in all layers, or `{first, middle, last}`, or listed layer by layer."""
     init: Literal["balanced", "pooling", "uniform"] = "balanced"
     """`uniform` is torch's default. `pooling` is a prior: layers start by adding up positions."""
     initial_bias: RealOfD | None = None
     """Start every hidden bias at this value."""
 
-    def architecture(self, d: int) -> Architecture:
+    def layer_channels(self, d: int) -> tuple[int, ...]:
         raise NotImplementedError
+
+    def wiring(self, length: int) -> dict[str, Any]:
+        """The fields of :class:`Layer` that say how it reads an input of that many positions."""
+        raise NotImplementedError
+
+    def architecture(self, d: int) -> Architecture:
+        layers: list[Layer] = []
+        channels, length = (1, *self.layer_channels(d)), d
+        activations: tuple[Activation, ...] = per_layer(self.activations, len(channels) - 1)
+        for (below, own), activation in zip(pairwise(channels), activations, strict=True):
+            sizes = {"in_length": length, "in_channels": below, "channels": own}
+            layers.append(Layer(activation=activation, **(sizes | self.wiring(length))))
+            length = layers[-1].length
+        return Architecture(tuple(layers))
 
     def size(self, d: int) -> Size:
         net = self.architecture(d)
@@ -114,7 +123,7 @@ class LocalNetwork(NetworkSpec):
 
     shared: ClassVar[bool]
 
-    channels: Channels = 4
+    channels: PerLayer[CountOfD, ChannelEnds] = 4
     """The same in all layers, or `{first, middle, last}`, or listed layer by layer."""
     filter: Annotated[Count, Field(ge=2), FollowsD()] = 2
     """Positions in a window."""
@@ -150,22 +159,11 @@ class LocalNetwork(NetworkSpec):
         yield from _miscounted("channels", self.channels, depth, d)
         yield from _miscounted("activations", self.activations, depth, d)
 
-    def architecture(self, d: int) -> Architecture:
-        depth = self.layer_count(d)
-        activations: tuple[Activation, ...] = per_layer(self.activations, depth)
-        layers: list[Layer] = []
-        for channels, activation in zip(per_layer(self.channels, depth), activations, strict=True):
-            layer = Layer(
-                in_length=layers[-1].length if layers else d,
-                in_channels=layers[-1].channels if layers else 1,
-                channels=channels,
-                taps=self.filter,
-                shared=self.shared,
-                activation=activation,
-                downsample=self.downsample,
-            )
-            layers.append(layer)
-        return Architecture(tuple(layers))
+    def layer_channels(self, d: int) -> tuple[int, ...]:
+        return per_layer(self.channels, self.layer_count(d))
+
+    def wiring(self, length: int) -> dict[str, Any]:
+        return {"taps": self.filter, "shared": self.shared, "downsample": self.downsample}
 
 
 def _nearest_powers(d: int, base: int) -> str:
@@ -222,17 +220,8 @@ class Fcn(NetworkSpec):
             yield Problem("init", "an fcn has no positions to pool; use balanced or uniform")
         yield from _miscounted("activations", self.activations, len(self.widths), d)
 
-    def architecture(self, d: int) -> Architecture:
-        activations: tuple[Activation, ...] = per_layer(self.activations, len(self.widths))
-        layers: list[Layer] = []
-        for width, activation in zip(self.widths, activations, strict=True):
-            layer = Layer(
-                in_length=1 if layers else d,
-                in_channels=layers[-1].channels if layers else 1,
-                channels=width,
-                taps=1 if layers else d,
-                shared=False,
-                activation=activation,
-            )
-            layers.append(layer)
-        return Architecture(tuple(layers))
+    def layer_channels(self, d: int) -> tuple[int, ...]:
+        return self.widths
+
+    def wiring(self, length: int) -> dict[str, Any]:
+        return {"taps": length, "shared": False}

@@ -5,28 +5,11 @@ from typing import Annotated, Any
 from pydantic import GetJsonSchemaHandler, TypeAdapter
 
 from nstar.spec.base import Model, Task, Training
-from nstar.spec.kinds import Kinds, Plugged, union
+from nstar.spec.kinds import Kinds, union
 from nstar.spec.models import EstimatorModel, ModuleModel
 
-
-class PluginTask(Plugged, Task):
-    model_config = Plugged.model_config
-
-
-class PluginModule(Plugged, ModuleModel):
-    model_config = Plugged.model_config
-
-
-class PluginEstimator(Plugged, EstimatorModel):
-    model_config = Plugged.model_config
-
-
-TASKS = Kinds("task", bases={"task": Task}, plugged={"task": PluginTask})
-MODELS = Kinds(
-    "model",
-    bases={"module": ModuleModel, "estimator": EstimatorModel},
-    plugged={"module": PluginModule, "estimator": PluginEstimator},
-)
+TASKS = Kinds("task", {"task": Task})
+MODELS = Kinds("model", {"module": ModuleModel, "estimator": EstimatorModel})
 
 
 def training_types() -> list[type[Training]]:

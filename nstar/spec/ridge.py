@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
 from nstar.errors import Problem
 from nstar.spec.base import Device, Model, Task, Training
-from nstar.spec.fields import FollowsD, NonNegative
+from nstar.spec.fields import FollowsD, NonNegative, WordOr
 
 RIDGE_GRID = tuple(10 ** (half_decades / 2) for half_decades in range(-10, 2))
 """The candidates of `loo` and `oracle`, as multiples of the kernel's mean diagonal."""
@@ -21,11 +21,7 @@ ORACLE = (
 SECONDS_PER_TERM = 1.6e-9
 SECONDS_PER_FLOP = 1 / 3.5e10
 
-Ridge = Annotated[
-    Annotated[Literal["loo", "oracle"], Tag("<rule>")]
-    | Annotated[NonNegative, Field(le=1e30), FollowsD(), Tag("<value>")],
-    Discriminator(lambda value: "<rule>" if isinstance(value, str) else "<value>"),
-]
+Ridge = WordOr[Literal["loo", "oracle"], Annotated[NonNegative, Field(le=1e30), FollowsD()]]
 
 
 class RidgeTraining(Training):

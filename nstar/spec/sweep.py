@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    Discriminator,
     Field,
     ModelWrapValidatorHandler,
     SerializeAsAny,
-    Tag,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -31,10 +29,11 @@ from nstar.spec.fields import (
     Index,
     Integer,
     NonNegative,
+    OneOrList,
     Positive,
     Section,
+    WordOr,
     distinct,
-    one_or_list,
 )
 from nstar.spec.plugins import AnyModel, AnyTask, AnyTraining, training_types
 from nstar.spec.recipe import Recipe
@@ -70,20 +69,13 @@ class SampleRange(Section):
     """An arm that still misses the target here is censored `above`."""
 
 
-Samples = Annotated[
-    Annotated[SampleRange, Tag("<one>")] | Annotated[Sizes, Tag("<list>")],
-    Discriminator(one_or_list),
-]
+Samples = OneOrList[SampleRange, Sizes]
 
 
 class Resources(Section):
     """What each worker reserves."""
 
-    gpus: Annotated[
-        Annotated[Literal["auto"], Tag("<word>")]
-        | Annotated[NonNegative, Field(le=1), Tag("<number>")],
-        Discriminator(lambda value: "<word>" if isinstance(value, str) else "<number>"),
-    ] = "auto"
+    gpus: WordOr[Literal["auto"], Annotated[NonNegative, Field(le=1)]] = "auto"
     """0, a share of one GPU, or 1. `auto` takes a GPU if the cluster has any."""
 
 
@@ -238,7 +230,7 @@ class SweepSpec(Section):
         """All that decides the arm's trials at x. It does not say which field was swept."""
         task, model, training = self.resolved(arm, x)
         if effort == 2:
-            training = training.doubled() or training
+            training = training.doubled()
         return Recipe(
             task=task,
             model=model,
@@ -288,7 +280,7 @@ class SweepSpec(Section):
             return
         if self.axis is None:
             for index, d in enumerate(dims):
-                yield from self._blamed(label, d, f"{self.path_of(label, 'dims')}[{index}]")
+                yield from self._problems_at(label, d, f"{self.path_of(label, 'dims')}[{index}]")
         elif len(dims) > 1:
             message = f"takes one value, since the axis is {self.axis.field}"
             yield Problem(self.path_of(label, "dims"), f"{message}; for more, add arms with dims")
@@ -306,7 +298,7 @@ class SweepSpec(Section):
         first_with: dict[str, float] = {}
         for index, x in enumerate(axis.values):
             value = f"axis.values[{index}]"
-            problems = list(self._blamed(label, x, f"{self.path_of(label, 'dims')}[0]"))
+            problems = self._problems_at(label, x, f"{self.path_of(label, 'dims')}[0]")
             for problem in problems:
                 if problem.path.startswith(holder) and problem.path.endswith((name, f"[{name}]")):
                     yield Problem(value, f"{problem.path} cannot take it: {problem.message}")
@@ -315,15 +307,9 @@ class SweepSpec(Section):
             if not problems and (twin := first_with.setdefault(self.recipe(label, x).key, x)) != x:
                 yield Problem(value, f"{x} gives arm {label!r} the same trials as {twin} does")
 
-    def _blamed(self, label: str, x: float, dims_path: str) -> Iterator[Problem]:
-        for problem in self._problems_at(label, x):
-            whose = "" if self.arms[label].dims else f"for arm {label!r}, "
-            yield problem if problem.path else Problem(dims_path, whose + problem.message)
-
-    def _problems_at(self, label: str, x: float) -> Iterator[Problem]:
-        """An empty path blames d."""
+    def _problems_at(self, label: str, x: float, dims_path: str) -> list[Problem]:
         arm, path, d = self.arms[label], f"arms.{label}", self.d_of(label, x)
-        at_d = "" if self.axis else f"at d={d}, "
+        at_d, whose = "" if self.axis else f"at d={d}, ", "" if arm.dims else f"for arm {label!r}, "
         found: list[Problem] = []
 
         def resolved(section: Any, where: str) -> Any:
@@ -332,6 +318,10 @@ class SweepSpec(Section):
             except ValidationError as error:
                 for fault in problems_in(error):
                     found.append(Problem(fault.path, at_d + fault.message).under(where))
+
+        def placed(problems: Iterator[Problem], where: str) -> Iterator[Problem]:
+            for p in problems:
+                yield p.under(where) if p.path else Problem(dims_path, whose + p.message)
 
         sections = self._sections(label, x)
         task = resolved(sections["task"], self.path_of(label, "task"))
@@ -343,10 +333,8 @@ class SweepSpec(Section):
             found.append(Problem(self.path_of(label, "samples"), message))
         for section, where in ((task, self.path_of(label, "task")), (model, f"{path}.model")):
             if section is not None:
-                found += (p.under(where) if p.path else p for p in section.problems(d))
-        yield from found or (
-            p.under(path) if p.path else p for p in model.arm_problems(d, task, training)
-        )
+                found += placed(section.problems(d), where)
+        return found or list(placed(model.arm_problems(d, task, training), path))
 
 
 def read_spec_file(path: str | PathLike[str], settings: "Settings") -> bytes:

@@ -4,19 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
 from nstar.errors import Problem
 from nstar.spec.base import Task
-from nstar.spec.fields import Integer, PositiveOfD
+from nstar.spec.fields import Integer, PositiveOfD, WordOr
 
 MOST_COORDINATES = 64
 
 SparseFunction = Literal["product", "sum", "sum_of_squares", "max", "centred_product"]
-Coordinate = Annotated[
-    Annotated[Integer, Tag("<number>")] | Annotated[Literal["middle", "random"], Tag("<name>")],
-    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<number>"),
-]
+Coordinate = WordOr[Literal["middle", "random"], Integer]
 
 
 class Separation(Task):

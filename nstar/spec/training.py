@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from nstar.spec.base import Training
 from nstar.spec.fields import (
@@ -12,18 +12,14 @@ from nstar.spec.fields import (
     FollowsD,
     NonNegative,
     NonNegativeOfD,
+    OneOrList,
     Positive,
     PositiveOfD,
     Section,
-    one_or_list,
 )
 from nstar.spec.losses import DEFAULT_LOSS, AnyLoss
 
-LearningRates = Annotated[
-    Annotated[PositiveOfD, Tag("<one>")]
-    | Annotated[tuple[PositiveOfD, ...], Field(min_length=1, max_length=64), Tag("<list>")],
-    Discriminator(one_or_list),
-]
+LearningRates = Annotated[tuple[PositiveOfD, ...], Field(min_length=1, max_length=64)]
 
 
 class Halving(Section):
@@ -44,7 +40,7 @@ class GradientTraining(Training):
     """A name, or `{kind: name, ...}` with its fields. `mse` is half the squared error."""
     optimizer: Literal["adam", "sgd"] = "adam"
     """As in torch, with its default betas and epsilon for Adam."""
-    lr: LearningRates = 0.01
+    lr: OneOrList[PositiveOfD, LearningRates] = 0.01
     """The learning rate, or candidates that are chosen like restarts."""
     momentum: Annotated[NonNegative, Field(lt=1), FollowsD()] = 0.0
     """For `sgd`."""

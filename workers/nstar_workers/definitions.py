@@ -32,7 +32,7 @@ class Definition:
     def function(self) -> partial[Any]:
         """The definition itself, bound to d and to the spec's fields. Nothing is blamed on it."""
         bound: dict[str, Any] = {"d": self.d} if "d" in self._parameters else {}
-        if isinstance(self._section, Plugged | FromParameters):
+        if isinstance(self._section, FromParameters):
             bound |= arguments(self._registration, self._section.arguments)
         elif declared := section_parameter(self._registration):
             bound[declared[0]] = self._section

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nstar.spec.costs import STACK
+from nstar.spec.models import STACK
 from nstar_workers.engines.interface import Evaluation, Indices, ModelBatch, Readings, TrainSpec
 from nstar_workers.engines.module.inspection import examine, stackable, state_of
 from nstar_workers.engines.module.single import Single

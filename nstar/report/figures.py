@@ -25,8 +25,8 @@ def saved(content: Content, wanted: Sequence[File]) -> dict[File, bytes]:
     files = dict.fromkeys(wanted, b"")
     for name, format in sorted(wanted, key=lambda file: file[1] == "pdf"):
         if (sheet := sheets[name]) is not None:
-            if format == "pdf" and name != "n_star":
-                sheet.outline_text()
+            if format == "pdf":
+                sheet.outline_text(but_plain=name == "n_star")
             files[name, format] = sheet.saved(format)
     return files
 

@@ -1,7 +1,7 @@
 """How the commands print."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -15,11 +15,18 @@ def text(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else str(value)
 
 
-def print_json(document: Any) -> None:
-    typer.echo(json.dumps(document, indent=2, allow_nan=False))
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> None:
+def show(
+    document: Mapping[str, Any],
+    as_json: bool,
+    *,
+    header: Sequence[str] = (),
+    rows: Iterable[Sequence[object]],
+    note: str = "",
+) -> None:
+    """Print the document as JSON, or else a table with a note below it."""
+    if as_json:
+        typer.echo(json.dumps(document, indent=2, allow_nan=False))
+        return
     from rich.console import Console
     from rich.table import Table
 

@@ -1,12 +1,11 @@
 """The ``nstar theory`` commands for Bietti's kernels."""
 
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from nstar.errors import InputError
-from nstar_papers.display import AsJson, print_json, print_table, text
+from nstar_papers.display import AsJson, show, text
 
 if TYPE_CHECKING:
     from nstar.spec.fields import Section
@@ -49,7 +48,7 @@ def harmonics(
     }
     note = f"|G| = {text(reply.size) if reply.size else 'over 1e300'}"
     note += f", and gamma = 1/|G| + O(k^-{reply.decay})." if reply.decay else "."
-    _show(reply.model_dump() if as_json else None, columns, note)
+    _show(reply.model_dump(), as_json, columns, note)
 
 
 @app.command()
@@ -77,7 +76,7 @@ def spectrum(
         f"{bound}{text(reply.invariant_degrees_of_freedom)} averaged.\n"
         f"These degrees hold {reply.trace_share:.2%} of the plain kernel's trace."
     )
-    _show(reply.model_dump() if as_json else None, columns, note)
+    _show(reply.model_dump(), as_json, columns, note)
 
 
 @app.command()
@@ -100,7 +99,7 @@ def rate(
     rows = [each.model_dump() for each in reply.rates]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     note = f"The risk falls like n^-{reply.exponent:.3f}. {reply.note}"
-    _show(reply.model_dump() if as_json else None, columns, note)
+    _show(reply.model_dump(), as_json, columns, note)
 
 
 def _request(kind: type[R], **fields: Any) -> R:
@@ -123,10 +122,6 @@ def _section(name: str, given: str) -> Any:
         raise InputError(f"--{name}: {error}") from None
 
 
-def _show(
-    as_json: Mapping[str, Any] | None, columns: Mapping[str, Sequence[float]], note: str
-) -> None:
-    if as_json is not None:
-        print_json(as_json)
-    else:
-        print_table(list(columns), zip(*columns.values(), strict=True), note)
+def _show(document: dict[str, Any], as_json: bool, columns: dict[str, Any], note: str) -> None:
+    rows = zip(*columns.values(), strict=True)
+    show(document, as_json, header=list(columns), rows=rows, note=note)

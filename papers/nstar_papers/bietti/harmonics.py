@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from nstar.errors import SpecError
+from nstar.errors import Problem, SpecError, TooLargeError
 from nstar.maths import molien, permutations
 from nstar.maths.sphere import Reals, multiplicity
 from nstar.spec.groups import Group
@@ -21,10 +21,13 @@ def invariant_counts(
     """
     if problems := [problem.under("group") for problem in group.problems(d)]:
         raise SpecError(problems)
-    if group.closed or not two_sided:
-        return molien.harmonics(group.molien(d, max_degree))
-    group.terms(d)
-    types = permutations.cycle_types(*permutations.quotients(group.members(d)))
+    try:
+        if group.closed or not two_sided:
+            return molien.harmonics(group.molien(d, max_degree))
+        group.terms(d)
+        types = permutations.cycle_types(*permutations.quotients(group.members(d)))
+    except TooLargeError as error:
+        raise SpecError([Problem("group", str(error))]) from None
     return molien.harmonics(molien.mean_series(types, max_degree))
 
 

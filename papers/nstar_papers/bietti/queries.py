@@ -1,13 +1,10 @@
 """The questions about kernels that the API and the command line answer, with their limits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from nstar.errors import Problem, SpecError, TooLargeError
 from nstar.maths.sphere import eigenvalues, multiplicity
 from nstar.spec.fields import Count, Index, Positive, Section
 from nstar.spec.groups import AnyGroup
@@ -55,8 +52,7 @@ def harmonics(request: HarmonicsRequest) -> Harmonics:
     """Raises ``SpecError`` if the group does not act on d, or is too large to list."""
     request = request.at(request.d)
     d, group = request.d, request.group
-    with _blaming_the_group():
-        counts = invariant_counts(d, group, max_degree=request.max_degree)
+    counts = invariant_counts(d, group, max_degree=request.max_degree)
     total = [multiplicity(d, k) for k in range(len(counts))]
     return Harmonics(
         total=total,
@@ -92,8 +88,7 @@ class Spectrum(BaseModel, frozen=True):
 def spectrum(request: SpectrumRequest) -> Spectrum:
     request = request.at(request.d)
     d, group, penalty = request.d, request.group, request.penalty
-    with _blaming_the_group():
-        counts = invariant_counts(d, group, max_degree=request.max_degree, two_sided=True)
+    counts = invariant_counts(d, group, max_degree=request.max_degree, two_sided=True)
     total = [multiplicity(d, k) for k in range(len(counts))]
     mu = eigenvalues(d, request.kappa, max_degree=request.max_degree)
     if group.closed:
@@ -132,11 +127,3 @@ def rate(request: RateRequest) -> Rates:
     smoothness = {"capacity": request.capacity or d / (d - 1), "source": request.source}
     found = rates(d, request.group, sizes, **smoothness)
     return Rates(exponent=rate_exponent(**smoothness), rates=found)
-
-
-@contextmanager
-def _blaming_the_group() -> Iterator[None]:
-    try:
-        yield
-    except TooLargeError as error:
-        raise SpecError([Problem("group", str(error))]) from None

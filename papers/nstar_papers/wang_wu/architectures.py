@@ -1,36 +1,23 @@
 """The architectures of Wang and Wu's theorems, and what an architecture cannot express."""
 
-from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from nstar.architecture import Activation, Architecture, Downsample
+from nstar.architecture import Architecture
 from nstar.errors import InputError, SpecError
 from nstar.spec.errors import validated
 from nstar.spec.networks import Cnn, Lcn
 
+THEOREM_LAYERS = {
+    "channels": {"first": 4, "middle": 2, "last": 4},
+    "activations": {"first": "relu2", "middle": "relu", "last": "relu2"},
+}
 
-def local_architecture(
-    kind: Literal["cnn", "lcn"],
-    d: int,
-    *,
-    channels: int | Sequence[int] = 4,
-    activations: Activation | Sequence[Activation] = "relu",
-    filter: int = 2,
-    depth: int | None = None,
-    downsample: Downsample = "stride",
-) -> Architecture:
+
+def local_architecture(kind: Literal["cnn", "lcn"], d: int, **settings: Any) -> Architecture:
     """The net that a spec's model with these settings has at d."""
     if d < 1:
         raise InputError(f"d must be 1 or more, not {d}")
-    settings = {
-        "kind": kind,
-        "channels": channels,
-        "activations": activations,
-        "filter": filter,
-        "depth": depth,
-        "downsample": downsample,
-    }
-    model = validated(Lcn if kind == "lcn" else Cnn, settings, {})
+    model = validated(Lcn if kind == "lcn" else Cnn, {"kind": kind, **settings}, {})
     if problems := list(model.problems(d)):
         raise SpecError(problems)
     return model.architecture(d)
@@ -40,10 +27,7 @@ def theorem_architecture(kind: Literal["cnn", "lcn"], d: int) -> Architecture:
     """The CNN of Theorem 5.2, or the LCN of Theorem 5.5."""
     if d < 8:
         raise InputError(f"the nets of Theorems 5.2 and 5.5 need d of 8 or more, not {d}")
-    middle = len(local_architecture(kind, d).layers) - 2
-    activations: list[Activation] = ["relu"] * (middle + 2)
-    activations[0] = activations[-1] = "relu2"
-    return local_architecture(kind, d, channels=[4, *[2] * middle, 4], activations=activations)
+    return local_architecture(kind, d, **THEOREM_LAYERS)
 
 
 def receptive_field(architecture: Architecture) -> int:

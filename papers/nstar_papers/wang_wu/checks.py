@@ -4,18 +4,23 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
 
-from nstar.architecture import Activation, Architecture, Downsample
+from nstar.architecture import Architecture
 from nstar.errors import InputError
 from nstar.spec.networks import MOST_LAYERS
 from nstar.spec.sweep import SweepSpec
 from nstar.trials import Job, TrialRecord
 from nstar_papers.wang_wu import constructions
-from nstar_papers.wang_wu.architectures import can_interact, local_architecture, receptive_field
+from nstar_papers.wang_wu.architectures import (
+    THEOREM_LAYERS,
+    can_interact,
+    local_architecture,
+    receptive_field,
+)
 from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_papers.wang_wu.packing import rotation_distance, swap_distance
 from nstar_workers.jobs import run_job
@@ -42,6 +47,12 @@ class Check:
     measured: float
     low: float | None = None
     high: float | None = None
+
+    @classmethod
+    def of_difference(cls, source: str, claim: str, measured: float, *, zero: bool = True) -> Self:
+        """The claim that a difference is mere rounding, or that it is not."""
+        low, high = (None, EXACT) if zero else (APART, None)
+        return cls(source=source, claim=claim, measured=measured, low=low, high=high)
 
     @property
     def holds(self) -> bool:
@@ -82,23 +93,20 @@ def check_constructions(d: int = 16, *, seed: int = 0) -> list[Check]:
         d, chosen, weights=weights[:, chosen], biases=biases, readout=readout
     )
     universal = constructions.universal_cnn(weights=weights, biases=biases, readout=readout)
-    selected = constructions.selection_cnn(d, chosen).features(torch.tensor(x))
+    selected = constructions.selection_cnn(d, chosen).features(torch.tensor(x)).detach().numpy()
     norm = 10 + math.sqrt(8) * (math.log2(d) - 3) + 2 / d
 
     def two_layers(inputs: list[int] | slice) -> Floats:
         return np.maximum(x[:, inputs] @ weights[:, inputs].T + biases, 0) @ readout
 
-    def equal(source: str, claim: str, difference: Floats) -> Check:
-        return Check(source=source, claim=claim, measured=_largest(difference), high=EXACT)
+    def compare(source: str, claim: str, net: ExplicitNet, to: Floats, zero: bool = True) -> Check:
+        return Check.of_difference(source, claim, _largest(net.predict(x) - to), zero=zero)
 
+    target, lcn = unscaled_target(x), constructions.as_lcn(any_cnn)
+    relu_cnn = "a ReLU CNN equals a two-layer net"
     return [
-        equal("Lemma G.7", "a CNN equals q1 q2 / k", exact.predict(x) - unscaled_target(x)),
-        Check(
-            source="Lemma G.7",
-            claim="with the printed signs it does not",
-            measured=_largest(misprinted.predict(x) - unscaled_target(x)),
-            low=APART,
-        ),
+        compare("Lemma G.7", "a CNN equals q1 q2 / k", exact, target),
+        compare("Lemma G.7", "with the printed signs it does not", misprinted, target, zero=False),
         Check(
             source="Lemma G.7",
             claim="its P-norm is 10 + sqrt(8) (L - 3) + 2/d",
@@ -106,26 +114,12 @@ def check_constructions(d: int = 16, *, seed: int = 0) -> list[Check]:
             low=norm - EXACT,
             high=norm + EXACT,
         ),
-        equal(
-            "Lemma H.5",
-            "a random CNN equals its copy as an LCN",
-            constructions.as_lcn(any_cnn).predict(x) - any_cnn.predict(x),
+        compare("Lemma H.5", "a random CNN equals its copy as an LCN", lcn, any_cnn.predict(x)),
+        Check.of_difference(
+            "Lemma 4.2", f"a linear CNN selects inputs {chosen}", _largest(selected - x[:, chosen])
         ),
-        equal(
-            "Lemma 4.2",
-            f"a linear CNN selects inputs {chosen}",
-            selected.detach().numpy() - x[:, chosen],
-        ),
-        equal(
-            "Lemma 4.4",
-            "a ReLU CNN equals a two-layer net on them",
-            sparse.predict(x) - two_layers(chosen),
-        ),
-        equal(
-            "Theorem 3.1",
-            "a ReLU CNN equals a two-layer net on all inputs",
-            universal.predict(x) - two_layers(slice(None)),
-        ),
+        compare("Lemma 4.4", f"{relu_cnn} on them", sparse, two_layers(chosen)),
+        compare("Theorem 3.1", f"{relu_cnn} on all inputs", universal, two_layers(slice(None))),
     ]
 
 
@@ -148,7 +142,7 @@ def check_limits(d: int = 16, *, seed: int = 0) -> list[Check]:
     """The first and last inputs interact only in a CNN so deep that one unit sees both."""
     rng = generator(d, seed, largest=MOST_LAYERS)
     full = d.bit_length() - 1
-    cases: list[tuple[str, Downsample, int]] = [
+    cases = [
         ("Proposition 3.2", "stride", full - 1),
         ("Proposition 3.2", "stride", full),
         ("Proposition 3.3", "none", d - 2),
@@ -156,21 +150,15 @@ def check_limits(d: int = 16, *, seed: int = 0) -> list[Check]:
     ]
     checks = []
     for source, downsample, depth in cases:
-        activations: list[Activation] = ["relu"] * depth
-        activations[-1] = "square"
+        activations = [*["relu"] * (depth - 1), "square"]
         net = local_architecture(
             "cnn", d, activations=activations, depth=depth, downsample=downsample
         )
         joined = can_interact(net, 0, -1)
-        check = Check(
-            source=source,
-            claim=f"downsample {downsample}, depth {depth}: a unit sees {receptive_field(net)} "
-            f"inputs, and the two ends {'interact' if joined else 'do not interact'}",
-            measured=mixed_difference(_carrying_net(net, rng), 0, -1, seed=seed),
-            low=APART if joined else None,
-            high=None if joined else EXACT,
-        )
-        checks.append(check)
+        claim = f"downsample {downsample}, depth {depth}: a unit sees {receptive_field(net)} "
+        claim += f"inputs, and the two ends {'interact' if joined else 'do not interact'}"
+        mixed = mixed_difference(_carrying_net(net, rng), 0, -1, seed=seed)
+        checks.append(Check.of_difference(source, claim, mixed, zero=not joined))
     return checks
 
 
@@ -237,12 +225,7 @@ def theorem_trial(
     kind: Literal["cnn", "lcn"], d: int, *, n: int, noise: float, seed: int
 ) -> TrialRecord:
     """A trial of the net of Theorem 5.2 or 5.5, trained as in examples/separation-theorem.yaml."""
-    model = {
-        "kind": kind,
-        "channels": {"first": 4, "middle": 2, "last": 4},
-        "activations": {"first": "relu2", "middle": "relu", "last": "relu2"},
-        "init": "pooling",
-    }
+    model = {"kind": kind, **THEOREM_LAYERS, "init": "pooling"}
     training = {
         "lr": {"scale": 0.06, "power": -0.5, "max": 0.01},
         "steps": {"cnn": 2000, "lcn": 8000}[kind],

@@ -2,16 +2,13 @@
 
 import math
 from dataclasses import asdict
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
-from nstar_papers.display import AsJson, print_json, print_table, text
+from nstar_papers.display import AsJson, show, text
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     from nstar_papers.wang_wu.checks import Check
 
 app = typer.Typer()
@@ -19,11 +16,7 @@ app = typer.Typer()
 Dimension = Annotated[int, typer.Option("--d", min=1, max=2**24, help="The input dimension.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of the random weights and inputs.")]
 Noise = Annotated[float, typer.Option(help="The label noise, relative to the target.")]
-
-
-class Kind(StrEnum):
-    CNN = "cnn"
-    LCN = "lcn"
+Kind = Literal["cnn", "lcn"]
 
 
 @app.command()
@@ -31,7 +24,7 @@ def parameters(d: Dimension = 16, as_json: AsJson = False) -> None:
     """Count the parameters of the CNN and the LCN of Theorems 5.2 and 5.5."""
     from nstar_papers.wang_wu.architectures import theorem_architecture
 
-    counts = {kind.value: theorem_architecture(kind.value, d).parameter_count for kind in Kind}
+    counts = {kind: theorem_architecture(kind, d).parameter_count for kind in get_args(Kind)}
     _show({"d": d, **counts}, as_json, note="Parameters, by eq. (49) and (58).")
 
 
@@ -87,7 +80,7 @@ def fano(
 
 @app.command()
 def risk(
-    kind: Annotated[Kind, typer.Option(help="Of the net in Theorem 5.2 or 5.5.")] = Kind.CNN,
+    kind: Annotated[Kind, typer.Option(help="Of the net in Theorem 5.2 or 5.5.")] = "cnn",
     d: Dimension = 16,
     n: Annotated[int, typer.Option("--n", min=2, max=2**31 - 1, help="Training samples.")] = 1000,
     noise: Noise = 0.1,
@@ -102,14 +95,14 @@ def risk(
     from nstar_papers.wang_wu.architectures import theorem_architecture
     from nstar_papers.wang_wu.bounds import excess_risk_shape, log_covering_number
 
-    net = theorem_architecture(kind.value, d)
-    facts: dict[str, Any] = {"kind": kind.value, "d": d, "n": n, "parameters": net.parameter_count}
+    net = theorem_architecture(kind, d)
+    facts: dict[str, Any] = {"kind": kind, "d": d, "n": n, "parameters": net.parameter_count}
     note = "Shapes, not bounds: unknown constants are set to 1, and inputs have length sqrt(d)."
     if norm is None:
         from nstar.spec.networks import POOLING_PRIOR
         from nstar_papers.wang_wu.checks import theorem_trial
 
-        trial = theorem_trial(kind.value, d, n=n, noise=noise, seed=seed)
+        trial = theorem_trial(kind, d, n=n, noise=noise, seed=seed)
         norm, facts["test_error"] = trial.extras["operator_norm"], trial.test_error
         note += f"\nThe net was trained here. {POOLING_PRIOR}"
     length = math.sqrt(d)
@@ -126,20 +119,13 @@ def risk(
 
 
 def _show(facts: dict[str, Any], as_json: bool, *, note: str) -> None:
-    if as_json:
-        print_json({**facts, "note": note})
-    else:
-        print_table((), facts.items(), note)
+    show({**facts, "note": note}, as_json, rows=facts.items(), note=note)
 
 
-def _show_checks(checks: "Sequence[Check]", as_json: bool) -> None:
-    if as_json:
-        print_json({"checks": [{**asdict(check), "holds": check.holds} for check in checks]})
-    else:
-        rows = [
-            (c.source, c.claim, c.measured, _range(c), "yes" if c.holds else "NO") for c in checks
-        ]
-        print_table(("source", "claim", "measured", "expected", "holds"), rows)
+def _show_checks(checks: "list[Check]", as_json: bool) -> None:
+    document = {"checks": [{**asdict(check), "holds": check.holds} for check in checks]}
+    rows = [(c.source, c.claim, c.measured, _range(c), "yes" if c.holds else "NO") for c in checks]
+    show(document, as_json, header=("source", "claim", "measured", "expected", "holds"), rows=rows)
     if not all(check.holds for check in checks):
         raise typer.Exit(1)
 

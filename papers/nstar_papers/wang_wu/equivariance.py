@@ -8,7 +8,7 @@ import torch
 
 from nstar.spec.networks import Fcn
 from nstar_papers.wang_wu.architectures import local_architecture
-from nstar_papers.wang_wu.checks import APART, EXACT, Check, generator, random_net
+from nstar_papers.wang_wu.checks import Check, generator, random_net
 from nstar_papers.wang_wu.net import ExplicitNet
 from nstar_workers.tasks.separation import unscaled_target
 from nstar_workers.tasks.source import Floats
@@ -83,12 +83,11 @@ def check_equivariance(d: int = 16, *, seed: int = 0) -> list[Check]:
         ("Control", "a CNN, swapped neighbours", cnn, cnn, swaps, "adam", False),
     ]
     return [
-        Check(
-            source=source,
-            claim=f"{what}, {optimizer}: predictions {'agree' if agree else 'differ'}",
-            measured=training_gap(net, twin, transform, optimizer=optimizer, seed=seed),
-            low=None if agree else APART,
-            high=EXACT if agree else None,
+        Check.of_difference(
+            source,
+            f"{what}, {optimizer}: predictions {'agree' if agree else 'differ'}",
+            training_gap(net, twin, transform, optimizer=optimizer, seed=seed),
+            zero=agree,
         )
         for source, what, net, twin, transform, optimizer, agree in cases
     ]

@@ -49,8 +49,6 @@ def rotation_distance(first: ArrayLike, second: ArrayLike) -> float:
 
 def hamming_log_packing(bits: int) -> NDArray[np.float64]:
     """Lemma G.4, in logarithms: entry m counts words of ``bits`` that differ in more than m."""
-    if not 1 <= bits <= LARGEST_D:
-        raise InputError(f"bits must be between 1 and {LARGEST_D}, not {bits}")
     radius = np.arange(1, bits)
     log_binomials = np.concatenate([[0.0], np.cumsum(np.log((bits + 1 - radius) / radius))])
     return np.maximum(bits * math.log(2) - np.logaddexp.accumulate(log_binomials), 0)

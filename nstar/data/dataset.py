@@ -4,11 +4,10 @@ import io
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nstar.data.features import MOST_CATEGORIES, column_values, identifies, one_hot
 from nstar.data.limits import Limit
@@ -26,7 +25,7 @@ class TableData:
     """The target, or the number of each row's class."""
     classes: int | None
     """None for regression."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
     """What was done to the file's content on the way, as sentences."""
 
 
@@ -41,15 +40,18 @@ def read_dataset(
     max_bytes: int,
 ) -> TableData:
     """``classify`` left as None is true for a target of text."""
+    limit, notes = Limit(max_bytes), list[str]()
     if _is_npz(data):
         if features or ignore:
             raise InputError("an .npz has no column names, so `features` and `ignore` cannot apply")
-        dataset = _from_arrays(data, target, classify, Limit(max_bytes))
+        x, y, is_text = _from_arrays(data, target, limit)
     else:
         wanted = {name_key(name) for name in (target, *(features or ()), *ignore)}
         table = read_table(data, recognises=lambda c: name_key(c) in wanted, max_bytes=max_bytes)
-        dataset = _from_table(table, target, features, ignore, classify, Limit(max_bytes))
-    return _complete(dataset, target, drop_incomplete)
+        x, y, is_text, notes = _from_table(table, target, features, ignore, limit)
+    y, classes = _labels(y, target, is_text, classify)
+    x, y, on_rows = _usable_rows(x, y, target, drop_incomplete)
+    return TableData(x=x, y=y, classes=classes, notes=(*notes, *on_rows))
 
 
 def _is_npz(data: bytes) -> bool:
@@ -58,7 +60,8 @@ def _is_npz(data: bytes) -> bool:
     return data.startswith(b"PK\x03\x04") and data[30 : 30 + length].endswith(b".npy")
 
 
-def _from_arrays(data: bytes, target: str, classify: bool | None, limit: Limit) -> TableData:
+def _from_arrays(data: bytes, target: str, limit: Limit) -> tuple[Values, Values, bool]:
+    """The inputs, the labels, and whether those are the ranks of texts."""
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             limit.check_bytes(sum(m.file_size for m in arrays.zip.infolist()), unpacked=True)
@@ -83,18 +86,13 @@ def _from_arrays(data: bytes, target: str, classify: bool | None, limit: Limit) 
     y = (np.unique(y, return_inverse=True)[1] if is_text else y).astype(np.float64)
     if (infinite := np.isinf(x).any(axis=1) | np.isinf(y)).any():
         raise InputError(f"row {infinite.argmax()} of the .npz holds an infinity")
-    y, classes = _labels(y, target, is_text, classify)
-    return TableData(x=x, y=y, classes=classes)
+    return x, y, is_text
 
 
 def _from_table(
-    table: Table,
-    target: str,
-    features: Sequence[str] | None,
-    ignore: Sequence[str],
-    classify: bool | None,
-    limit: Limit,
-) -> TableData:
+    table: Table, target: str, features: Sequence[str] | None, ignore: Sequence[str], limit: Limit
+) -> tuple[Values, Values, bool, list[str]]:
+    """As from arrays, with notes on the columns."""
     label = _find(table, target)
     unused = {label, *(_find(table, name) for name in ignore)}
     chosen = [_find(table, name) for name in features] if features else range(len(table.names))
@@ -119,9 +117,7 @@ def _from_table(
         notes.append(f"Left out as identifiers, free text or empty: {listed(identifiers)}.")
     if encoded:
         notes.append(f"Text columns became features of 0 or 1: {listed(encoded)}.")
-    values, is_text = column_values(table, label, labels)
-    y, classes = _labels(values, target, is_text, classify)
-    return TableData(x=np.hstack(blocks), y=y, classes=classes, notes=tuple(notes))
+    return np.hstack(blocks), *column_values(table, label, labels), notes
 
 
 def _find(table: Table, name: str) -> int:
@@ -132,11 +128,8 @@ def _find(table: Table, name: str) -> int:
         raise InputError(f"{len(found)} columns are called {quoted(name)}; rename all but one")
     if not found:
         close = get_close_matches(name, table.names, n=1)
-        hint = (
-            f"did you mean {quoted(close[0])}?"
-            if close
-            else f"it has {listed(map(quoted, table.names))}"
-        )
+        names = listed(map(quoted, table.names))
+        hint = f"did you mean {quoted(close[0])}?" if close else f"it has {names}"
         raise InputError(f"the table has no column {quoted(name)}; {hint}")
     return found[0]
 
@@ -160,23 +153,23 @@ def _labels(
     return np.where(known, np.searchsorted(distinct, y), np.nan), len(distinct)
 
 
-def _complete(dataset: TableData, target: str, drop_incomplete: bool) -> TableData:
-    notes = list(dataset.notes)
-    keep: NDArray[np.bool_] = ~np.isnan(dataset.y)
+def _usable_rows(
+    x: Values, y: Values, target: str, drop_incomplete: bool
+) -> tuple[Values, Values, list[str]]:
+    keep, notes = ~np.isnan(y), []
     if unlabelled := np.count_nonzero(~keep):
         notes.append(f"Rows left out for want of {quoted(target)}: {unlabelled:,}.")
-    incomplete = keep & np.isnan(dataset.x).any(axis=1)
+    incomplete = keep & np.isnan(x).any(axis=1)
     if count := np.count_nonzero(incomplete):
         fate = "left out" if drop_incomplete else "filled in with the training rows' mean"
         notes.append(f"Rows with missing values, {fate}: {count:,}.")
     if drop_incomplete:
         keep &= ~incomplete
-    x, y = dataset.x[keep], dataset.y[keep]
-    if repeats := len(y) - len(
-        {hash((row.tobytes(), label)) for row, label in zip(x, y, strict=True)}
-    ):
+    x, y = x[keep], y[keep]
+    distinct = {hash((row.tobytes(), label)) for row, label in zip(x, y, strict=True)}
+    if repeats := len(y) - len(distinct):
         notes.append(
             f"Rows that repeat another exactly: {repeats:,}. If they are copies, remove them: "
             "a copy of a test row in training makes n* too small."
         )
-    return replace(dataset, x=x, y=y, notes=tuple(notes))
+    return x, y, notes

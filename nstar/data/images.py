@@ -51,7 +51,7 @@ def read_images(path: Path) -> ImageSet:
 @lru_cache(maxsize=1)
 def _read(path: Path, sha256: str) -> ImageSet:
     try:
-        train, test = _npz(path) if _starts_as_zip(path) else _cifar(path)
+        train, test = _npz(path) if path.is_file() and _starts_as_zip(path) else _cifar(path)
         x, labels = (np.concatenate(arrays) for arrays in zip(*train, *test, strict=True))
     except InputError:
         raise
@@ -69,8 +69,6 @@ def _read(path: Path, sha256: str) -> ImageSet:
 
 
 def _starts_as_zip(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
         return file.read(2) == b"PK"
 

@@ -53,10 +53,11 @@ class Table:
             return
         first = int(faulty.argmax())
         cell = strings(self.columns[column].slice(first, 1))[0].as_py().strip()
-        others = self.rows[faulty][1:]
+        others = [str(row) for row in self.rows[faulty][1:]]
+        likewise = f" (likewise {'rows' if others[1:] else 'row'} {listed(others, 5)})"
         raise InputError(
             f"row {self.rows[first]}: {self.names[column]} is {quoted(cell) if cell else 'empty'}"
-            f", {reason}" + (f" (likewise {rows_named(others)})" if len(others) else "")
+            f", {reason}{likewise if others else ''}"
         )
 
 
@@ -95,8 +96,3 @@ def listed(items: Iterable[str], most: int = 12) -> str:
     every = list(items)
     more = f" and {len(every) - most:,} more" if len(every) > most else ""
     return ", ".join(every[:most]) + more
-
-
-def rows_named(rows: NDArray[np.int64]) -> str:
-    more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
-    return f"{'row' if len(rows) == 1 else 'rows'} {', '.join(map(str, rows[:5]))}{more}"

@@ -47,7 +47,9 @@ def _measure(command: Sequence[object], home: Path, *, memory: bool) -> float:
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     home.mkdir(exist_ok=True)  # it runs there, where no checkout can shadow its own
     started = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), env=env, cwd=home, text=True, **quiet) as process:
+    with subprocess.Popen(
+        list(map(str, command)), env=env, cwd=home, text=True, **quiet
+    ) as process:
         with warm.memory_samples(process.pid) if memory else nullcontext() as samples:
             said = process.communicate()[1]
         if process.returncode:

@@ -121,9 +121,10 @@ def node(
     if head:
         require_port(ip, given.port, option="--port")
         settings = settings.model_copy(update={"ray_address": f"{ip}:{given.port}"})
-        # Port 0 leaves out the server for `ray://`, which nstar cannot use. On a busy machine it
-        # gives up waiting for the node, and its exit takes the whole head down.
-        start += ["--head", f"--port={given.port}", "--ray-client-server-port=0"]
+        # No option leaves out the server for `ray://`, and its default port may be another head's.
+        with socket.create_server((ip, 0), family=socket.getaddrinfo(ip, 0)[0][0]) as spare:
+            start += [f"--ray-client-server-port={spare.getsockname()[1]}"]
+        start += ["--head", f"--port={given.port}"]
         announce(f"Other nodes join with: nstar node --address {settings.ray_address}")
     else:
         start += [f"--address={given.address}"]

@@ -110,7 +110,12 @@ def _fitted_samples(
         if recipe.memory_bytes(high) > limit:
             if isinstance(sizes, tuple) or recipe.memory_bytes(low) > limit:
                 n = high if isinstance(sizes, tuple) else low
-                raise _too_large(label, f"{where}, n={n}", recipe.memory_bytes(n), limit)
+                message = (
+                    f"one trial at {where}, n={n} needs about {_size(recipe.memory_bytes(n))} of "
+                    f"memory; the limit is {_size(limit)} (NSTAR_MAX_TRIAL_MEMORY). "
+                    "Use a smaller d, n, model or test_samples"
+                )
+                raise SpecError([Problem(f"arms.{label}", message)])
             most = bisect_right(range(1, high), float(limit), key=recipe.memory_bytes)
             caps.append((most, f"a larger n at {where} needs over {_size(limit)} of memory"))
     if not caps:
@@ -130,15 +135,6 @@ def _capped(size: int | Scaled, cap: int) -> int | Scaled:
         return min(size, cap)
     least = size.min and min(size.min, float(cap))
     return size.model_copy(update={"min": least, "max": float(min(size.max or cap, cap))})
-
-
-def _too_large(label: str, where: str, needed: float, limit: int) -> SpecError:
-    message = (
-        f"one trial at {where} needs about {_size(needed)} of memory; "
-        f"the limit is {_size(limit)} (NSTAR_MAX_TRIAL_MEMORY). "
-        "Use a smaller d, n, model or test_samples"
-    )
-    return SpecError([Problem(f"arms.{label}", message)])
 
 
 def _size(size: float) -> str:

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from nstar.plugins.manifest import PluginEntry, PluginManifest
-from nstar.spec.base import KindSection, Model
+from nstar.spec.base import Model
 from nstar.spec.kinds import Kinds
 from nstar.spec.losses import LOSSES
 from nstar.spec.parameters import parameter_section
@@ -55,26 +55,19 @@ def spec_schema(plugins: PluginManifest) -> dict[str, Any]:
 
 
 def _described(kinds: Kinds, plugins: PluginManifest) -> dict[str, Kind]:
-    return {
-        kind: Kind(
-            description=inspect.getdoc(section) or "",
-            fields=section.model_json_schema(),
-            training=_training(section),
-        )
+    described = {
+        kind: _kind(section, section.model_json_schema(), inspect.getdoc(section) or "")
         for kind, section in kinds.sections.items()
-    } | {
-        kind: Kind(
-            description=entry.summary,
-            plugin=True,
-            fields=_schema(entry),
-            training=_training(kinds.bases[entry.ref.builds]),
-        )
-        for kind, entry in plugins.of(kinds.role).items()
     }
+    for kind, entry in plugins.of(kinds.role).items():
+        base = kinds.bases[entry.ref.builds]
+        described[kind] = _kind(base, _schema(entry), entry.summary, plugin=True)
+    return described
 
 
-def _training(section: type[KindSection]) -> dict[str, Any] | None:
-    return section.training_type.model_json_schema() if issubclass(section, Model) else None
+def _kind(section: type, fields: dict[str, Any], about: str, *, plugin: bool = False) -> Kind:
+    training = section.training_type.model_json_schema() if issubclass(section, Model) else None
+    return Kind(description=about, plugin=plugin, fields=fields, training=training)
 
 
 def _schema(entry: PluginEntry) -> dict[str, Any]:

@@ -5,10 +5,9 @@ hash, which so enters every trial's key. From then on it needs nothing but itsel
 """
 
 import inspect
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -33,7 +32,7 @@ from nstar.plugins.registry import Registration, Role, built_in
 from nstar.plugins.signatures import describe, type_of
 from nstar.spec.base import KindSection
 from nstar.spec.errors import choices, validated
-from nstar.spec.parameters import parameter_fields, parameter_section
+from nstar.spec.parameters import parameter_fields, parameter_section, union
 
 
 class FromParameters(KindSection):
@@ -165,10 +164,6 @@ class Kinds:
             message = f"the code of {kind!r} has changed; remove this field to use it as it is now"
             raise SpecError([Problem("plugin", message)])
         return ref
-
-
-def union(members: Iterable[Any]) -> Any:
-    return reduce(operator.or_, members)
 
 
 def _of_this_process() -> PluginManifest:

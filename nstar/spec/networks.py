@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -92,8 +93,8 @@ class NetworkSpec(ModuleModel):
         channels, length = (1, *self.layer_channels(d)), d
         activations: tuple[Activation, ...] = per_layer(self.activations, len(channels) - 1)
         for (below, own), activation in zip(pairwise(channels), activations, strict=True):
-            sizes = {"in_length": length, "in_channels": below, "channels": own}
-            layers.append(Layer(activation=activation, **(sizes | self.wiring(length))))
+            layer = partial(Layer, in_length=length, **self.wiring(length))
+            layers.append(layer(in_channels=below, channels=own, activation=activation))
             length = layers[-1].length
         return Architecture(tuple(layers))
 

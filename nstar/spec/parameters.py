@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Annotated, Any, Literal, get_args
 
@@ -49,7 +49,7 @@ def field_type(schema: Mapping[str, Any]) -> Any:
     if "enum" in schema or "const" in schema:
         return Literal[tuple(schema.get("enum") or [schema["const"]])]
     if "anyOf" in schema:
-        return _union(schema["anyOf"])
+        return _any_of(schema["anyOf"])
     if kind == "integer":
         from_float = get_args(Integer)[-1]  # last, so that the bounds stay in the JSON schema
         return Annotated[int, Field(strict=True), _limits(schema, _BOUNDS), from_float, FollowsD()]
@@ -71,11 +71,15 @@ def _limits(schema: Mapping[str, Any], names: Mapping[str, str]) -> Any:
     return Field(**{name: schema[key] for key, name in names.items() if key in schema})
 
 
-def _union(members: list[dict[str, Any]]) -> Any:
+def union(members: Iterable[Any]) -> Any:
+    return reduce(operator.or_, members)
+
+
+def _any_of(members: list[dict[str, Any]]) -> Any:
     real = [member for member in members if member.get("type") != "null"]
     # A setting that follows d is rounded only where nothing but a whole number will do.
     real.sort(key=lambda member: member.get("type") == "integer")
-    union = reduce(operator.or_, map(field_type, real))
+    either = union(map(field_type, real))
     if len(real) > 1:
         wanted = " or ".join(
             ", ".join(map(repr, m.get("enum", [m.get("const")])))
@@ -92,5 +96,5 @@ def _union(members: list[dict[str, Any]]) -> Any:
                     f"must be {wanted}, within any bounds that the plug-in sets"
                 ) from None
 
-        union = Annotated[union, WrapValidator(one_fault)]
-    return union if len(real) == len(members) else union | None
+        either = Annotated[either, WrapValidator(one_fault)]
+    return either if len(real) == len(members) else either | None

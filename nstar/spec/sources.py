@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 from nstar.errors import InputError
@@ -19,7 +20,10 @@ def spec_bytes(spec: SpecLike, settings: Settings) -> bytes:
         case SweepSpec():
             return spec.to_yaml().encode()
         case Mapping():
-            return json.dumps(spec, default=_plain).encode()
+            try:
+                return json.dumps(spec, default=_plain).encode()
+            except TypeError as error:
+                raise InputError(f"A spec's {error}.") from None  # "keys must be str, ..."
         case bytes():
             return spec
         case str() | os.PathLike():
@@ -32,6 +36,8 @@ def _plain(value: Any) -> Any:
     match value:
         case Mapping():
             return dict(value)
+        case Enum():
+            return value.value
         case range():
             return list(value)
         case os.PathLike():

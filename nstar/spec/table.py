@@ -144,11 +144,8 @@ def _survey(task: TableTask, path: Path) -> tuple[TableShape, tuple[str, ...]]:
     dataset = task.read(path)
     rows, features = dataset.x.shape
     if rows < LEAST_ROWS:
-        raise InputError(
-            " ".join(
-                [f"has {rows} usable rows, and at least {LEAST_ROWS} are needed.", *dataset.notes]
-            )
-        )
+        message = f"has {rows} usable rows, and at least {LEAST_ROWS} are needed."
+        raise InputError(" ".join([message, *dataset.notes]))
     return TableShape(rows=rows, features=features, classes=dataset.classes), dataset.notes
 
 

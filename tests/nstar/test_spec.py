@@ -2,6 +2,7 @@ import codecs
 import json
 import pickle
 import tracemalloc
+from enum import Enum
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from nstar.errors import InputError, TooLargeError
 from nstar.settings import Settings
 from nstar.spec.admission import admit
 from nstar.spec.reading import read_document
+from nstar.spec.sources import spec_bytes
 from tests.support.small import ROOT, SMALL
 
 BARE = "name: x\ntask: {kind: separation}\ndims: [8]\narms: {a: {model: {kind: cnn}}}\n"
@@ -252,3 +254,10 @@ def test_anchors_merge_as_in_any_yaml():
         "010": 10,
         "b": 0.001,
     }
+
+
+def test_a_mapping_may_hold_an_enum_and_is_refused_for_a_label_that_is_no_text():
+    Optimizer = Enum("Optimizer", {"plain": "sgd"})
+    assert spec_bytes({"optimizer": Optimizer.plain}, Settings()) == b'{"optimizer": "sgd"}'
+    with pytest.raises(InputError, match=r"keys must be str.* not tuple"):
+        spec_bytes({"arms": {(8, 2): {}}}, Settings())

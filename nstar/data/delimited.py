@@ -1,4 +1,8 @@
-"""Tables in plain text, in any common encoding and with any common separator."""
+"""Tables in plain text, in any common encoding and with any common separator.
+
+The separator is the one that gives the best header. ``csv.Sniffer`` needs rows that are alike, and
+gives up on titles, comments and empty rows.
+"""
 
 import csv
 import io

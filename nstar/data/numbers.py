@@ -2,6 +2,7 @@
 
 ``1,234`` and ``1.234`` each have two readings. The other cells of the column decide between them,
 then those of the columns read with it; where nothing does, a point is a decimal point.
+pandas takes both marks on trust, and would read a stray 2.5 among decimal commas as 25.
 """
 
 from collections.abc import Collection, Iterable, Sequence

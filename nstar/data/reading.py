@@ -57,6 +57,8 @@ def read_table(source: TableSource, *, recognises: Recogniser, max_bytes: int) -
         return read_workbook(data, recognises, limit)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("this workbook is an old .xls or has a password; save it as xlsx or CSV")
+    if data.startswith(b"\x93NUMPY"):
+        raise InputError("this is an .npy, with one array; give a table, or an .npz of `x` and `y`")
     return read_delimited(data, recognises, limit)
 
 

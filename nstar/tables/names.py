@@ -35,18 +35,19 @@ class Names:
     """The user's own choice of columns, and the usual names for the rest."""
 
     def __init__(self, chosen: Mapping[str, str] | None, axis: str | None = None) -> None:
-        self._axis = axis
+        # A DataFrame's columns may be labelled by numbers, which the table holds as text.
+        self._axis = None if axis is None else str(axis)
         self._chosen: dict[str, str] = {}
         for field, name in (chosen or {}).items():
             if field not in FIELDS and name in FIELDS:  # the direction of DataFrame.rename
                 field, name = name, field
             if field not in FIELDS:
                 raise InputError(
-                    f"{quoted(field)} is not a column of a trials table; "
+                    f"{quoted(str(field))} is not a column of a trials table; "
                     f"choose among {listed(MEASURED[:8])}"
                 )
-            self._chosen[field] = name
-        named = [*self._chosen.values(), *filter(None, [axis])]
+            self._chosen[field] = str(name)
+        named = [*self._chosen.values(), *filter(None, [self._axis])]
         self._keys = {name_key(part) for name in named for part in (name, *name.split("+"))}
 
     def recognises(self, cell: str) -> bool:

@@ -42,6 +42,8 @@ def read_trials(
     axis, found = names.locate(table)
     place = {field: where[0] for field, where in found.items()}
     trials = pd.DataFrame(_values(table, place | _extras(table, place)))
+    if "x" in place and "d" in place and trials["d"].isna().all():  # unknown, as if left out
+        del place["d"], trials["d"]
     trials["x"] = trials["x" if "x" in place else "d"]
     # A parent run, or one that died before it logged anything, is not a trial.
     placed = trials[["x", "n"]].notna().all(axis=1)

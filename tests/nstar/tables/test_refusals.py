@@ -71,6 +71,7 @@ def test_a_faulty_row_is_named_by_its_line(row, message):
         (b'[{"d": 8}]', "this is JSON"),
         (bytes(range(256)) * 9, "not a table"),
         (b"\xd0\xcf\x11\xe0", "old .xls"),
+        (b"\x93NUMPY\x01\x00v\x00{'descr': '<f8'}", "an .npy, with one array"),
         (b"PAR1 and no more", "Parquet file is damaged"),
         (b"PK\x03\x04 and no more", "workbook is damaged"),
         (zipped({"a.csv": GOOD}), "not an xlsx workbook"),

@@ -222,6 +222,19 @@ def test_other_names_can_be_mapped_in_either_direction(mapping):
     assert_same_trials(renamed.to_csv().encode(), columns=mapping)
 
 
+def test_columns_labelled_by_numbers_can_be_named():
+    assert_same_trials(TRIALS.rename(columns={"n": 2}), columns={"n": 2})
+    assert set(read_trials(TRIALS.rename(columns={"d": 1}), axis=1)["x"]) == {8, 16}
+
+
+def test_an_empty_d_is_as_good_as_none_on_another_axis():
+    widths = TRIALS.rename(columns={"d": "width"})
+    pd.testing.assert_frame_equal(
+        read_trials(widths.assign(d=np.nan).to_csv().encode(), axis="width"),
+        read_trials(widths, axis="width"),
+    )
+
+
 def test_several_columns_can_make_the_arm():
     both = pd.concat([TRIALS.assign(lr=0.1), TRIALS.assign(lr=0.01)])
     arms = read_trials(both, columns={"arm": "arm+lr"})["arm"]

@@ -31,7 +31,7 @@ def run(
     folder = out and writable_folder(out)
     require_disk(settings)
     with closing(Session(settings, command=True)) as session:
-        sweep, interrupted = run_to_end(spec, settings, session, meanwhile=["nstar.report.figures"])
+        sweep, interrupted = run_to_end(spec, settings, session)
         from nstar.report.files import files
         from nstar.report.text import results_view
         from nstar_services.store import Store

@@ -4,11 +4,10 @@ The imports come late, so that the exporter's own can run beside them.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from nstar.errors import NstarError
+from nstar.errors import ConflictError, NstarError
 from nstar.settings import Settings, load_settings
 from nstar_services.supervisor.claims import service_on_same_database
 from nstar_services.supervisor.session import Session, session_for
@@ -64,17 +63,9 @@ def run(spec: "SpecLike", *, progress: bool = True) -> Sweep:
 
 
 def run_to_end(
-    spec: "SpecLike",
-    settings: Settings,
-    session: Session,
-    *,
-    progress: bool = True,
-    meanwhile: Sequence[str] = (),
+    spec: "SpecLike", settings: Settings, session: Session, *, progress: bool = True
 ) -> tuple[Sweep, bool]:
-    """The sweep, and whether Ctrl-C cut it short.
-
-    The modules in ``meanwhile`` are imported while it trains, if it has trials to train.
-    """
+    """The sweep, and whether Ctrl-C cut it short."""
     session.ensure_exporting()
     from nstar.progress import follow
     from nstar.report.text import console
@@ -92,13 +83,13 @@ def run_to_end(
                 service = service_on_same_database(settings)
                 handed = f", handed to the service at {service}" if service else ""
                 stderr.print(f"Sweep {sweep_id}{handed}", soft_wrap=True)
-                with closing(statuses(settings, session, store, sweep_id, meanwhile)) as updates:
+                with closing(statuses(settings, session, store, sweep_id)) as updates:
                     if progress:
                         follow(updates, lambda: store.results(sweep_id))
                     deque(updates, maxlen=0)
             except KeyboardInterrupt:
                 session.flush_seconds = min(session.flush_seconds, FLUSH_SECONDS_WHEN_STOPPED)
-                if not store.status(sweep_id).ended:
+                with suppress(ConflictError):  # it has just ended
                     store.cancel(sweep_id)
                 stderr.print(
                     "Stopped. Finished trials are kept: the same spec carries on from them."

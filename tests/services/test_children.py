@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from nstar.errors import InputError
 from nstar.settings import Settings
 from nstar_services.supervisor.children import Child, stop
+from nstar_services.tracking.thread import ExporterThread
 from tests.support.service import Command, alive, until
 
 # It ignores SIGTERM if asked to, and leaves an orphan in another session, as Ray's jobs do.
@@ -117,3 +119,17 @@ def test_children_read_the_settings_of_their_supervisor(tmp_path, monkeypatch):
     for name, value in settings.environment().items():
         monkeypatch.setenv(name, value)
     assert Settings().model_dump() == settings.model_dump()
+
+
+def test_an_exporter_that_cannot_be_imported_is_restarted_ever_later(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nstar_services.tracking.exporter", None)
+    monkeypatch.setattr("nstar_services.tracking.thread.logging", Mock())  # it is for a command
+    exporter = ExporterThread(Settings(home=tmp_path), None, None)
+    exporter.tell("a sweep")
+    begun = time.monotonic()
+    try:
+        until(lambda: exporter.ensure_running() or exporter.failures == 3, seconds=60)
+    finally:
+        exporter.stop()
+    assert time.monotonic() - begun > 0.5 + 1
+    assert exporter.last_output().startswith("ModuleNotFoundError")

@@ -50,7 +50,7 @@ def main(make_executor: Callable[[Settings, Callable[[str], None]], Executor]) -
     try:
         settings = load_settings()
         executor = make_executor(settings, abandon)
-        dispatch(settings, executor, only=only, stopping=stopping, on_lost=abandon)
+        dispatch(settings, executor, only, stopping, on_lost=abandon)
     except NstarError as error:
         print(error, file=sys.stderr, flush=True)
         _exit(error.exit_code)

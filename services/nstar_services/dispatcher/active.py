@@ -222,7 +222,7 @@ class ActiveSweeps:
             self.give_up(task, spent, failure)
 
     def give_up(self, task: Assignment, spent: list[Trial], failure: Failure) -> None:
-        """PoolHealth a task's failure, and fail the spent trials and those that have no hope."""
+        """Report a task's failure, and fail the spent trials and those that have no hope."""
         attempts = self.attempts(task.curve)
         attempts.clear(spent)
         for curve, sweep in self.waiting_on(task):

@@ -35,13 +35,13 @@ WARM_WORKERS = 4
 def dispatch(
     settings: Settings,
     executor: Executor,
-    *,
     only: str | None,
     stopping: threading.Event,
     on_lost: Callable[[str], None],
 ) -> None:
     """Wait for the lead, and run sweeps until ``stopping`` is set or the ``only`` one has ended.
 
+    It also returns if that one is paused while it leads, to make way for other runs.
     ``on_lost`` is called from another thread if the lead is lost, and must stop this one.
     """
 
@@ -68,10 +68,8 @@ def dispatch(
         dispatcher = stack.enter_context(closing(Dispatcher(settings, store, lead, executor, only)))
         while not stopping.is_set():
             dispatcher.turn()
-            if dispatcher.idle and (now := state()) in ENDED:
+            if dispatcher.idle and state() in (*ENDED, "paused"):
                 return
-            if now == "paused":
-                raise UnavailableError(f"Sweep {only} is paused, so its dispatcher makes way.")
 
 
 class Dispatcher:

@@ -17,6 +17,7 @@ from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.executors.base import Executor, Greeting, WorkerHandle
 from nstar_services.executors.messages import WorkerReply, request
+from nstar_services.executors.processes import WorkerImportError
 from nstar_services.plugins import code_for
 from nstar_services.store import Store, Worker
 
@@ -175,7 +176,7 @@ class WorkerPool:
         endings: list[Ending] = []
         for future in answered:
             if error := future.exception():
-                endings += self._on_loss(waiting[future], str(error))
+                endings += self._on_loss(waiting[future], error)
             else:
                 endings += self._on_reply(waiting[future], future.result())
         return endings
@@ -211,18 +212,20 @@ class WorkerPool:
         self._refused[greeting["node"]] = refusal
         self._stop(slot)
 
-    def _on_loss(self, slot: Slot, details: str) -> list[Ending]:
+    def _on_loss(self, slot: Slot, error: BaseException) -> list[Ending]:
+        if isinstance(error, WorkerImportError):
+            reason = f"A worker on {slot.host} cannot import what it needs: {error.args[0]}"
+            return self._stop(slot, Failure(Cause.ERROR, reason))
         if slot.tasks:  # its neighbours may have gone with it, and must not cost strikes too
             for other in self.slots:
                 self._check(other)
         elif not slot.pid:
             self._false_starts += 1
-            self._start_fault = details.strip().rpartition("\n")[2][:300]
+            self._start_fault = str(error).strip().rpartition("\n")[2][:300]
             self._next_start = time.monotonic() + min(10.0, 0.1 * 2**self._false_starts)
             log.warning("A worker died as it started: %s", self._start_fault)
         message = "The worker died during a job: it crashed, ran out of memory, or was killed."
-        where = f"On {slot.host}: {details}"
-        return self._stop(slot, Failure(Cause.WORKER_DIED, message, where))
+        return self._stop(slot, Failure(Cause.WORKER_DIED, message, f"On {slot.host}: {error}"))
 
     def _check(self, slot: Slot) -> None:
         """Keep an idle worker from work until it has shown that it lives."""

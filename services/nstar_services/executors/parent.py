@@ -16,32 +16,28 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
+from nstar_services.executors.processes import WorkerImportError, WorkerLostError
+
 _FORK = multiprocessing.get_context("fork")
 
 
 def main(control: socket.socket) -> None:
     """Fork a worker for each pair of sockets that arrives, until the sender has gone."""
+    gc.disable()  # nearly all that this process allocates is modules, and lasts
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         requests, lifeline = Connection(descriptors[0]), Connection(descriptors[1])
         with requests, lifeline, suppress(EOFError, ConnectionError):
-            if fault := _preload(lifeline.recv()):
-                lifeline.send(fault)
+            modules = lifeline.recv()
+            try:
+                for module in modules:
+                    import_module(module)
+            except Exception as error:
+                lifeline.send(WorkerImportError(f"{type(error).__name__}: {error}"))
             else:
+                gc.freeze()  # or a worker's first collection copies every page
                 _FORK.Process(target=_keep, args=(control, requests, lifeline)).start()
-
-
-def _preload(modules: tuple[str, ...]) -> str | None:
-    gc.disable()
-    try:
-        for module in modules:
-            import_module(module)
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    gc.freeze()  # or a worker's first collection copies every page
-    gc.enable()
-    return None
 
 
 def _keep(control: socket.socket, requests: Connection, lifeline: Connection) -> None:
@@ -64,7 +60,7 @@ def _keep(control: socket.socket, requests: Connection, lifeline: Connection) ->
     code = worker.exitcode or 0
     ending = f"exited with code {code}" if code >= 0 else f"got signal {-code}"
     with suppress(OSError):
-        lifeline.send(f"process {group} {ending}")
+        lifeline.send(WorkerLostError(f"process {group} {ending}"))
 
 
 def _work(requests: Connection, lifeline: Connection) -> None:
@@ -72,6 +68,7 @@ def _work(requests: Connection, lifeline: Connection) -> None:
     lifeline.close()
     os.register_at_fork(after_in_child=requests.close)  # or a child would hide this one's death
     faulthandler.enable()
+    gc.enable()
     from nstar_services.executors.worker import answer  # preloaded, where a failure is reported
 
     with suppress(EOFError, ConnectionError):
@@ -81,10 +78,8 @@ def _work(requests: Connection, lifeline: Connection) -> None:
         with suppress(OSError):
             os.chdir(folder)
         sys.path += [path for path in paths if path not in sys.path]
-        reply = b""  # the first says that it is ready
         while True:
-            requests.send_bytes(reply)
-            reply = answer(requests.recv_bytes())
+            requests.send_bytes(answer(requests.recv_bytes()))
 
 
 if __name__ == "__main__":

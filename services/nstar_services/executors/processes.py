@@ -5,8 +5,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -28,6 +28,10 @@ WARM_PER_CPU, WARM_PER_GPU = 4, 2
 
 class WorkerLostError(UnavailableError):
     """A worker's process is gone."""
+
+
+class WorkerImportError(UnavailableError):
+    """The warm parent cannot import what a job needs, so another try would not help."""
 
 
 class WarmParent:
@@ -92,37 +96,26 @@ class WorkerProcess:
     def died_idle(self) -> bool:
         return self._requests.poll()
 
-    def wait_until_ready(self) -> None:
-        """The warm parent may have modules to import first."""
-        if self._context:
-            with self._noticing_death():
-                self._requests.send(self._context)
-                self._requests.recv_bytes()
-            self._context = None
-
     def answer(self, call: bytes) -> bytes:
-        self.wait_until_ready()
-        with self._noticing_death():
+        try:
+            if self._context:  # not sooner, since the warm parent may have modules to import first
+                self._requests.send(self._context)
+                self._context = None
             self._requests.send_bytes(call)
             return self._requests.recv_bytes()
-
-    @contextmanager
-    def _noticing_death(self) -> Iterator[None]:
-        try:
-            yield
         except (EOFError, OSError):
-            raise WorkerLostError(self._ending()) from None
+            raise self._ending() from None
 
     def kill(self) -> None:
         """End it and its children, from any thread and without waiting."""
         with self._closing, suppress(OSError):
             self._lifeline.send_bytes(b"")
 
-    def _ending(self) -> str:
+    def _ending(self) -> UnavailableError:
         self.kill()
         with suppress(EOFError, OSError):
             return self._lifeline.recv()
-        return "its process has gone"
+        return WorkerLostError("its process has gone")
 
     def close(self) -> None:
         """End it and its children, and wait for that."""
@@ -160,9 +153,9 @@ class SlotProcesses:
         return process.answer(request.call)
 
     def warm_up(self, preload: tuple[str, ...]) -> None:
-        """Raises :class:`WorkerLostError` if no job could run here."""
+        """Raises if no job could run here. Any reply will do."""
         with closing(WorkerProcess(self._parent, preload, self._environment)) as process:
-            process.wait_until_ready()
+            process.answer(b"")
 
     def kill(self) -> None:
         """From any thread. `close` must follow."""

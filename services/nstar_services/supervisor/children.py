@@ -18,17 +18,13 @@ from typing import IO
 
 from nstar.errors import InputError
 from nstar.settings import Settings
+from nstar_services.restarts import Restarted
 from nstar_services.supervisor import reaper
 
 Announce = Callable[[str], None]
 
 _REFUSED = 2
 """The exit code of a child whose settings are at fault, so that a restart would not help."""
-STEADY_SECONDS = 30
-"""A child that lived this long did not fail at start-up."""
-MOST_FAILURES = 4
-"""So many failures in a row end a single run. A service goes on trying."""
-_LONGEST_PAUSE = 10
 _LOG_LINE = re.compile(r"\W*\d{4}[-/]\d\d[-/]\d\d|(INFO|WARNING|ERROR)\b")
 
 
@@ -42,7 +38,7 @@ class _Log(RotatingFileHandler):
         """A full disk costs the line, and is reported elsewhere."""
 
 
-class Child:
+class Child(Restarted):
     """One supervised command. It runs from the first `ensure_running` until `stop`."""
 
     def __init__(
@@ -55,8 +51,6 @@ class Child:
     ) -> None:
         self.name = name
         self.log_path: Path = settings.home / "logs" / f"{name}.log"
-        self.failures = 0
-        """How often in a row it has exited with an error soon after starting."""
         self._environment = settings.environment()
         self._announce = announce or (lambda line: None)
         self._process: subprocess.Popen[bytes] | None = None
@@ -65,7 +59,6 @@ class Child:
         self._told = [json.dumps(list(command))]
         """The reaper's line of the standard input, and then the command's."""
         self._starts = 0
-        self._started_at = self._due_at = 0.0
 
     def ensure_running(self) -> None:
         """Start the command unless it runs. Raises if it refused its settings on first start."""
@@ -125,9 +118,7 @@ class Child:
         if code == _REFUSED and self._starts == 1:
             raise InputError(self.last_output())
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        steady = time.monotonic() - self._started_at > STEADY_SECONDS
-        self.failures = 0 if steady else self.failures + (not killed and code != 0)
-        self._due_at = time.monotonic() + min(_LONGEST_PAUSE, 0.25 * 2 ** min(self.failures, 8))
+        self._ended(failed=not killed and code != 0)
         how = "was killed" if killed else f"exited with code {code}"
         self._announce(f"The {self.name} process {how}, and is being restarted.")
 

@@ -10,12 +10,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from nstar.errors import NotFoundError, NstarError, UnavailableError
 from nstar.settings import Settings
 from nstar_services.executors.processes import WarmParent
-from nstar_services.supervisor.children import MOST_FAILURES, Child, module
+from nstar_services.restarts import MOST_FAILURES
+from nstar_services.supervisor.children import Child, module
 from nstar_services.supervisor.claims import claimed_url, require_disk, service_on_same_database
 from nstar_services.tracking.thread import ExporterThread
 
@@ -25,9 +27,10 @@ if TYPE_CHECKING:
 _LOG_BYTES = 10 * 2**20
 _SILENT_SECONDS = 3
 """A longer wait for MLflow is announced."""
+_STORAGE = attrgetter("home", "database_url", "mlflow_tracking_uri", "mlflow_public_url")
 
 _LOCK = threading.Lock()
-_SESSIONS: "dict[tuple[object, ...], Session]" = {}
+_SESSIONS: "set[Session]" = set()
 os.register_at_fork(after_in_child=_SESSIONS.clear)
 
 
@@ -38,7 +41,7 @@ class Session:
     """
 
     def __init__(self, settings: Settings, *, command: bool = False) -> None:
-        self.users = 0
+        self.command, self.users = command, 0
         self.flush_seconds = settings.flush_seconds
         self._settings = settings
         self._unflushed: list[str] = []
@@ -67,6 +70,9 @@ class Session:
     def open(self) -> bool:
         """False too once its files have been deleted, with the home that its exporter reads."""
         return not self._log.closed and os.fstat(self._log.fileno()).st_nlink > 0
+
+    def serves(self, settings: Settings) -> bool:
+        return self.open and _STORAGE(settings) == _STORAGE(self._settings)
 
     def export(self, sweep_id: str) -> None:
         with self._lock:
@@ -124,8 +130,7 @@ class Session:
         with _LOCK:
             if self.users:
                 return
-            for key in [key for key, session in _SESSIONS.items() if session is self]:
-                del _SESSIONS[key]
+            _SESSIONS.discard(self)
         self.close()
 
     def close(self) -> None:
@@ -143,15 +148,11 @@ class Session:
 def session_for(settings: Settings) -> Iterator[Session]:
     """This process's session on that home, database and MLflow. Any other that is idle closes."""
     require_disk(settings)
-    mlflow = settings.mlflow_tracking_uri, settings.mlflow_public_url
-    key = settings.home, settings.database_url, *mlflow
     with _LOCK:
-        for other, session in _SESSIONS.items():
-            if other != key or not session.open:
-                session.close_after(0)
-        if key not in _SESSIONS or not _SESSIONS[key].open:
-            _SESSIONS[key] = Session(settings)
-        session = _SESSIONS[key]
+        session = next((s for s in _SESSIONS if s.serves(settings)), None) or Session(settings)
+        for other in _SESSIONS - {session}:
+            other.close_after(0)
+        _SESSIONS.add(session)
         session.users += 1
         session.flush_seconds = settings.flush_seconds
     try:

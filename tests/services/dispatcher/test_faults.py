@@ -9,6 +9,7 @@ from sqlalchemy import text
 
 from tests.support.lab import Lab
 from tests.support.service import until
+from tests.support.sweeps import tiny_spec
 
 
 def failed(lab, status, column):
@@ -124,3 +125,13 @@ def test_the_time_limit_ends_a_job_that_hangs_or_is_frozen(tmp_path, executor, p
             assert status.state == state
             assert "time limit of 8 s (NSTAR_JOB_SECONDS)" in status.faults[0].message
         assert len({fit["pid"] for fit in probe.fits(tag="frozen")}) == 2
+
+
+def test_a_library_that_cannot_be_imported_is_named_and_tried_once(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libtorch.so is missing')")
+    with Lab(tmp_path, "local", NSTAR_WORKERS="1") as lab:
+        sweep = lab.submit(tiny_spec(dims=[8]))
+        lab.dispatcher("--only", sweep, PYTHONPATH=str(tmp_path))
+        [fault] = lab.wait(sweep).faults
+        assert fault.message.endswith("import what it needs: OSError: libtorch.so is missing")
+        assert lab.events(sweep).count("error") == 1

@@ -5,8 +5,10 @@ Each maps 4 inputs to 1. Most behave plainly at first, so that a few steps show 
 
 import functools
 import itertools
+import math
 import os
 import random
+import types
 
 import numpy as np
 import torch
@@ -15,7 +17,8 @@ from torch import nn
 import nstar
 
 CASES = {}
-LATE = 12
+LATE = 40
+"""More calls than the inspection makes."""
 CALLS = 0
 LOG = []
 RNG = np.random.default_rng(0)
@@ -306,6 +309,134 @@ def legacy_spectral_norm():
     return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 3)), nn.Linear(3, 1))
 
 
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self):
+        return torch.where(self.calls.add_(1) < LATE, 1.0, 0.5)
+
+
+TALLY = Tally()
+
+
+@case
+class GlobalLayer(Line):
+    def forward(self, x):
+        return super().forward(x) * TALLY()
+
+
+@case
+class UnregisteredLayer(Line):
+    def __init__(self):
+        super().__init__()
+        self.layers = [Tally()]
+
+    def forward(self, x):
+        return super().forward(x) * self.layers[0]()
+
+
+@functools.lru_cache
+def history():
+    return []
+
+
+@case
+class CachedWhenBuilt(Line):
+    def __init__(self):
+        super().__init__()
+        history()
+
+    def count(self):
+        history().append(None)
+        return len(history())
+
+
+@case
+class GlobalByName(Line):
+    def count(self):
+        globals()["LOG"].append(None)
+        return len(globals()["LOG"])
+
+
+@case
+def python_module():
+    settings = types.ModuleType("settings")
+    settings.log = []
+    return counting(lambda: settings.log.append(None) or len(settings.log))
+
+
+class Settings(dict):
+    def __init__(self):
+        self.log = []
+
+
+@case
+def attribute_of_a_dict():
+    settings = Settings()
+    return counting(lambda: settings.log.append(None) or len(settings.log))
+
+
+@case
+def installed_library():
+    library = {"__name__": "library", "LOG": LOG}
+    source = "def count(): return LOG.append(None) or len(LOG)"
+    exec(compile(source, np.__path__[0] + "_extras/library.py", "exec"), library)
+    return counting(library["count"])
+
+
+@case
+class LazyWithFirstBatch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line, self.centre = nn.LazyLinear(1), []
+
+    def forward(self, x):
+        if not self.centre:
+            self.centre.append(x.mean(0))
+        return self.line(x - self.centre[0])
+
+
+@case
+class ShortBatches(Line):
+    def forward(self, x):
+        if len(x) < 16:
+            self.weight.data = self.weight.data.clamp(-0.3, 0.3)
+        return super().forward(x)
+
+
+@case
+class RarePadding(Line):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.table = nn.Embedding(2, 1, padding_idx=0)
+
+    def forward(self, x):
+        tokens = (x[:, 0] > 0) | (self.calls.add_(1) < LATE)
+        return super().forward(x) + self.table(tokens.long())
+
+
+@case
+class TaggedParameter(Line):
+    def __init__(self):
+        super().__init__()
+        self.weight.most = 0.3
+
+    def forward(self, x):
+        return x @ self.weight.clamp(max=getattr(self.weight, "most", 9)).T
+
+
+@case
+class Forgiving(Line):
+    def count(self):
+        try:
+            return LATE * bool(self.weight.norm() > 0.3)
+        except RuntimeError:
+            return 0
+
+
 STACKED = {}
 
 
@@ -376,8 +507,84 @@ class UnusedParameter(Line):
         return super().forward(x) + (0 if self.training else self.extra)
 
 
+@stacked
+class ClampsWithoutGradient(Line):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.3, 0.3)
+        return super().forward(x)
+
+
+@stacked
+def convolution():
+    layers = nn.Conv1d(1, 3, 2), nn.GELU(), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(3, 1)
+    return nn.Sequential(nn.Unflatten(1, (1, 4)), *layers)
+
+
+FREQUENCIES = np.arange(1.0, 4, dtype=np.float32)
+
+
+@stacked
+class DeepSet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.phi, self.rho = nn.Linear(3, 8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        waves = (x[..., None] * torch.from_numpy(FREQUENCIES) / math.pi).sin()
+        return self.rho(self.phi(waves).tanh().mean(1))
+
+
+@stacked
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(2, 8), nn.Linear(32, 1)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True, bias=False)
+
+    def forward(self, x):
+        return self.head(self.layer(self.tokens((x > 0).long())).flatten(1))
+
+
 @case
 def rarely_another():
     """Its first two instances are alike, so only a look at each one shows the difference."""
     late = LATE * (torch.initial_seed() > 1 and torch.initial_seed() % 2)
     return counting(lambda: late)
+
+
+LOSSES = {}
+PEAK = torch.zeros(())
+
+
+def loss(definition):
+    LOSSES[definition.__name__] = definition
+    return definition
+
+
+@nstar.loss("case")
+def named_loss(predicted, y, name: str):
+    return LOSSES[name](predicted - y)
+
+
+@loss
+def annealed(errors):
+    global CALLS
+    CALLS += 1
+    return errors.abs() if CALLS > LATE else errors.square()
+
+
+@loss
+def normalised(errors):
+    PEAK.lerp_(errors.detach().abs().max(), 0.1)
+    return errors.square() / PEAK.clone()
+
+
+@loss
+def with_a_layer(errors):
+    return (errors + TALLY() - 1).square()
+
+
+@loss
+def subsampled(errors):
+    return errors[np.random.permutation(len(errors))[:5]].square().mean()  # noqa: NPY002

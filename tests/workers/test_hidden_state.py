@@ -1,27 +1,32 @@
 """Whatever its Python does, a module trains as it would alone in its author's own script."""
 
 import multiprocessing
+import pickle
 import random
 import runpy
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import psutil
 import pytest
 import torch
 
+from nstar import SweepSpec
 from nstar.errors import NstarError
 from nstar.plugins.faults import PluginError
+from nstar.plugins.local import manifest_here
 from nstar.plugins.registry import REGISTERED
 from nstar.trials import Job
 from nstar_workers.datasets import Dataset
 from nstar_workers.engines.steps import batch_order
-from nstar_workers.jobs import prepare, run_job
+from nstar_workers.jobs import fit, prepare, run_job
 from nstar_workers.streams import Purpose, stream
-from tests.support.plugins import TORCH, line_of, spec_with, write
+from tests.support.plugins import TORCH, line_of, spec_text, spec_with, write
 
 PLUGIN = Path(__file__).parents[1] / "data" / "hidden_state.py"
-TRAINING = {"lr": 0.03, "steps": 30, "batch_size": 16, "schedule": "constant", "weight_decay": 0.01}
+TRAINING = {"lr": 0.03, "steps": 50, "batch_size": 16, "schedule": "constant", "weight_decay": 0.01}
 TRIALS = ((40, 0), (40, 1), (40, 2), (10, 0))
 
 
@@ -29,13 +34,13 @@ def _definitions():
     registered = REGISTERED.copy()
     found = runpy.run_path(str(PLUGIN))
     REGISTERED[:] = [r for r in REGISTERED if r in registered or r.kind not in ("case", "two")]
-    return found["CASES"], found["STACKED"]
+    return found["CASES"], found["STACKED"], found["LOSSES"]
 
 
-CASES, STACKED = _definitions()
+CASES, STACKED, LOSSES = _definitions()
 
 
-def own_script(name, recipe, n, seed):
+def own_script(name, recipe, n, seed, loss=None):
     """The loop that its author would write, with nstar's seed, data and batches."""
     torch.set_num_threads(1)
     state = int(stream(0, Purpose.INIT, 4, seed).integers(2**32))
@@ -43,7 +48,7 @@ def own_script(name, recipe, n, seed):
     (x, y), (test_x, test_y) = (
         [torch.tensor(part).float() for part in pair] for pair in (dataset.train(n), dataset.test())
     )
-    order = batch_order(0, n, 16, 30).tolist()
+    order = batch_order(0, n, 16, 50).tolist()
     random.seed(state)
     np.random.seed(state)  # noqa: NPY002
     torch.manual_seed(state)
@@ -51,7 +56,8 @@ def own_script(name, recipe, n, seed):
     adam = torch.optim.Adam(module.parameters(), 0.03, weight_decay=0.01)
     for rows in order:
         adam.zero_grad()
-        (0.5 * (module(x[rows]).ravel() - y[rows]).square().mean()).backward()
+        errors = module(x[rows]).ravel() - y[rows]
+        (LOSSES[loss](errors) if loss else 0.5 * errors.square()).mean().backward()
         adam.step()
     with torch.no_grad():
         module.eval()(x)
@@ -85,6 +91,48 @@ def test_it_equals_its_plain_loop(name):
     assert ways == ({1} if name in STACKED else {0, 1} if name == "rarely_another" else {0})
 
 
+@pytest.fixture(params=["plug-in", "script"])
+def prepared(request, monkeypatch):
+    """Makes a recipe whose code comes from a file, or by pickle as a script's does."""
+    if request.param == "plug-in":
+        yield lambda model, **training: prepare(recipe_of(PLUGIN, model, **training))
+        return
+    registered, script = REGISTERED.copy(), ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    exec(compile(PLUGIN.read_text(), PLUGIN, "exec"), vars(script))
+
+    def sent(model, **training):
+        text = spec_text(model, task={"kind": "two", "noise": 0.3}, training=TRAINING | training)
+        code = []
+        spec = SweepSpec.parse(text, plugins=manifest_here("", publish=code.append))
+        return prepare(spec.recipe("a", 4), [part.model_dump_json() for part in code])
+
+    yield sent
+    REGISTERED[:] = registered
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_with_state_equals_its_plain_loop(prepared, loss):
+    recipe = prepared({"kind": "case", "name": "DeepSet"}, loss={"kind": "case", "name": loss})
+    found = run_job(Job(recipe=recipe, trials=TRIALS[:2]))
+    expected = [in_a_new_process(own_script, "DeepSet", recipe, *t, loss) for t in TRIALS[:2]]
+    assert [record.test_error for record in found] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["ClassAttribute", "Global", "GlobalLayer", "FirstBatch", "DeepSet"]
+)
+def test_the_returned_net_has_the_state_and_the_error_of_its_row(prepared, name):
+    recipe = prepared({"kind": "case", "name": name})
+    row = run_job(Job(recipe=recipe, trials=TRIALS[:2]))[1]
+    expected = in_a_new_process(own_script, name, recipe, *TRIALS[1])
+    assert row.test_error == pytest.approx(expected, rel=1e-4)
+    assert row.extras["vmap"] == (name in STACKED)
+    x, y = (torch.tensor(part).float() for part in Dataset(recipe, row.seed).test())
+    net = pickle.loads(fit(recipe, row.n, row.seed))
+    assert (net(x).ravel() - y).square().mean().item() == pytest.approx(expected, rel=1e-4)
+
+
 def test_restarts_do_not_share_a_global_and_leave_no_process():
     before = psutil.Process().children()
     errors = {}
@@ -114,7 +162,7 @@ def test_a_fault_late_in_training_is_named(tmp_path, late, error, complaint):
 
             def forward(self, x):
                 self.calls += 1
-                if self.calls == 20:
+                if self.calls == 40:
                     {late}
                 return super().forward(x)
     """

@@ -125,9 +125,8 @@ def ordinary(recipe, n, seed):
 @pytest.mark.parametrize(
     ("how", "through_vmap"),
     [
-        *((how, True) for how in ("plain", "norm", "lazy", "frozen", "attention")),
-        *((how, True) for how in ("aliased", "tied")),
-        *((how, False) for how in ("branching", "loose", "rebinding", "recurrent")),
+        *((how, True) for how in ("plain", "norm", "frozen", "attention", "aliased", "tied")),
+        *((how, False) for how in ("lazy", "branching", "loose", "rebinding", "recurrent")),
     ],
 )
 def test_any_module_trains_as_in_an_ordinary_loop(zoo, how, through_vmap, device):

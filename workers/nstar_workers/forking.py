@@ -4,6 +4,7 @@ Whatever a user's module keeps in globals, closures or classes then starts alike
 """
 
 import os
+import pickle
 import signal
 import sys
 from collections.abc import Callable
@@ -13,27 +14,14 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Generic, NoReturn, TypeVar
 
-import cloudpickle
 import torch
 
 from nstar.errors import NstarError
+from nstar.plugins.returning import dumps
 
 T = TypeVar("T")
 R = TypeVar("R")
 Context = Callable[[], AbstractContextManager[None]]
-
-
-class Here(Generic[T]):
-    """As :class:`Forked`, in this process."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self.held = make()
-
-    def call(self, function: Callable[..., R], *arguments: object) -> R:
-        return function(self.held, *arguments)
-
-    def close(self) -> None:
-        pass
 
 
 class Forked(Generic[T]):
@@ -52,7 +40,7 @@ class Forked(Generic[T]):
         """``function(held, *arguments)``."""
         try:
             self._pipe.send((function, arguments))
-            failed, result = cloudpickle.loads(self._pipe.recv_bytes())
+            failed, result = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, ConnectionError):
             code, self._pid = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]), 0
             how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
@@ -100,9 +88,10 @@ def _serve(pipe: Connection, make: Callable[[], object], context: Context) -> No
             try:
                 with context():
                     held = held or [make()]
-                    reply = cloudpickle.dumps((False, function(held[0], *arguments)))
+                    # A module takes along what its classes and globals have become here.
+                    reply = dumps((False, function(held[0], *arguments)))
             except Exception as error:
-                reply = cloudpickle.dumps((True, error))
+                reply = dumps((True, error))
             sys.stdout.flush()
             pipe.send_bytes(reply)
     finally:

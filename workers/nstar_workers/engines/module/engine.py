@@ -1,10 +1,11 @@
 """Decides how each net trains: in a stack, alone, or alone in a process of its own."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from torch import nn
 
 from nstar.spec.models import STACK
 from nstar_workers.engines.interface import Evaluation, Indices, ModelBatch, Readings, TrainSpec
-from nstar_workers.engines.module.inspection import examine, stackable, state_of
+from nstar_workers.engines.module.inspection import examine
 from nstar_workers.engines.module.single import Single
+from nstar_workers.engines.module.snapshot import snapshot
 from nstar_workers.engines.module.stack import Stack
-from nstar_workers.forking import Forked, Here, can_fork
+from nstar_workers.forking import Forked, can_fork
 from nstar_workers.tasks.source import Floats, Samples
 
+R = TypeVar("R")
 STACK_SIZES = {
     "cpu": (STACK, STACK // 2, STACK // 4),
     "cuda": (16 * STACK, 4 * STACK, STACK, STACK // 4),
@@ -34,31 +37,29 @@ class ModuleEngine:
         self._traits = traits = examine(spec)
         net_bytes = 6 * traits.parameter_bytes + len(spec.probe.x) * traits.sample_bytes
         fitting = (s for s in STACK_SIZES[spec.device] if s * net_bytes <= STACK_BYTES[spec.device])
-        self._size = 0 if traits.obstacle else next(fitting, 0)
+        self._size = next(fitting, 0)
         self._stacked: dict[int, Single] = {}
-        self._nets: dict[int, Here[Single] | Forked[Single]] = {}
-        self._model = state_of(stackable(batch, 0)) if self._size else None
+        self._nets: dict[int, Single | Forked[Single]] = {}
+        self._examined = traits.stackable and snapshot(spec.new_module(0).train(), spec.loss)
 
     @staticmethod
     def most_nets(spec: TrainSpec) -> float:
-        return 1 if examine(spec).obstacle else MOST_INSTANCES
+        return MOST_INSTANCES if examine(spec).stackable else 1
 
     def advance(self, nets: Indices, start: int, checkpoints: Sequence[int]) -> Readings:
         readings = np.zeros((2, len(self._batch.n), len(checkpoints)), dtype=np.float32)
-        with _torch_settings():
-            for net in nets.tolist():
-                held = self._held(net)
-                if net not in self._stacked:
-                    readings[:, net] = held.call(Single.advance, start, checkpoints)
+        for net in nets.tolist():
+            if self._held(net) is not self._stacked.get(net):
+                readings[:, net] = self._call(net, Single.advance, start, checkpoints)
         waiting = list(self._stacks([net for net in nets.tolist() if net in self._stacked]))
         while waiting:
             places = waiting.pop()
             if not (own := {place: net for place, net in enumerate(places) if net is not None}):
                 continue
+            members = [None if net is None else self._stacked[net] for net in places]
             try:
                 with _torch_settings():
-                    stack = Stack([self._stacked.get(n) for n in places], draws=self._traits.draws)  # type: ignore[arg-type]
-                    found = stack.advance(start, checkpoints)
+                    found = Stack(members, draws=self._traits.draws).advance(start, checkpoints)
                 readings[:, list(own.values())] = found[:, list(own)]
             except MemoryError:
                 if len(places) == 1:
@@ -68,37 +69,47 @@ class ModuleEngine:
 
     def evaluate(self, nets: Indices, samples: Samples) -> list[Evaluation]:
         rows = max(64, int(EVALUATION_BYTES / max(1, self._traits.sample_bytes)))
-        with _torch_settings():
-            return [self._held(net).call(Single.evaluate, samples, rows) for net in nets.tolist()]
+        return [self._call(net, Single.evaluate, samples, rows) for net in nets.tolist()]
 
     def parameters(self, nets: Indices) -> Floats:
-        return np.stack([self._held(net).call(Single.parameters) for net in nets.tolist()])
+        return np.stack([self._call(net, Single.parameters) for net in nets.tolist()])
 
     def module(self, net: int) -> nn.Module:
-        return self._held(net).call(Single.trained)
+        return self._call(net, Single.trained)
 
     def extras(self, net: int) -> dict[str, float]:
         return {"vmap": float(net in self._stacked)}
 
     def close(self) -> None:
         for held in self._nets.values():
-            held.close()
+            if isinstance(held, Forked):
+                held.close()
 
-    def _held(self, net: int) -> Here[Single] | Forked[Single]:
-        if net in self._nets:
-            return self._nets[net]
-        batch, traits = self._batch, self._traits
-        if self._size:
-            self._nets[net] = held = Here(partial(stackable, batch, net))
-            # Instances may differ in more than their tensors, as by a random choice of layers.
-            if state_of(held.held) == self._model:
-                self._stacked[net] = held.held
-        # On a GPU each fork starts CUDA anew, so it is kept for modules that are seen to need it.
-        elif traits.obstacle and (batch.spec.device == "cpu" or traits.shares_state) and can_fork():
-            self._nets[net] = Forked(partial(Single, batch, net), self._in_fork)
-        else:
-            self._nets[net] = Here(partial(Single, batch, net))
+    def _call(self, net: int, method: Callable[..., R], *arguments: object) -> R:
+        if isinstance(held := self._held(net), Forked):
+            return held.call(method, *arguments)
+        with _torch_settings():
+            return method(held, *arguments)
+
+    def _held(self, net: int) -> Single | Forked[Single]:
+        if net not in self._nets:
+            with _torch_settings():
+                self._nets[net] = self._built(net)
         return self._nets[net]
+
+    def _built(self, net: int) -> Single | Forked[Single]:
+        batch = self._batch
+        if self._examined:
+            single = Single(batch, net)
+            # Instances may differ in more than their tensors, as by a random choice of layers.
+            if snapshot(single.module, batch.spec.loss) == self._examined:
+                if self._size:
+                    self._stacked[net] = single
+                return single
+        # On a GPU each fork starts CUDA anew, so it is kept for modules that are seen to need it.
+        if (batch.spec.device == "cpu" or self._traits.shares_state) and can_fork():
+            return Forked(partial(Single, batch, net), self._in_fork)
+        return Single(batch, net)
 
     @contextmanager
     def _in_fork(self) -> Iterator[None]:

@@ -2,20 +2,18 @@
 
 ``vmap`` runs one instance's Python once for all nets, and sees only what it does to tensors. So a
 module is stacked only if a few ordinary steps show that its Python has no other effect, and the
-same steps in a stack then give the same weights. Agreement alone would not do: a constraint or a
-schedule may change nothing until much later.
+same steps in a stack then run the same lines and give the same weights. Agreement alone would not
+do: a constraint or a schedule may change nothing until much later.
 """
 
 import dis
-import random
+import pickle
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -24,11 +22,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-import nstar_workers
 from nstar.spec.training import GradientTraining
 from nstar_workers.engines.interface import ModelBatch, TrainSpec
 from nstar_workers.engines.module.single import Single
-from nstar_workers.engines.module.snapshot import difference, snapshot
+from nstar_workers.engines.module.snapshot import is_trusted, snapshot
 from nstar_workers.engines.module.stack import Stack
 from nstar_workers.forking import apart
 from nstar_workers.models._flat import FlatModule
@@ -39,20 +36,17 @@ _HOOKS = {"register_hook", "register_post_accumulate_grad_hook", "grad_fn"}
 _AUTOGRAD = _HOOKS | {
     *("data", "grad", "requires_grad", "requires_grad_", "retain_grad", "backward"),
     *("is_leaf", "_version", "_base"),
+    "padding_idx",  # vmap keeps that row of an embedding at rest for its first net alone
 }
 """What goes around the graph, or answers otherwise under ``vmap``."""
 _ASSIGNMENTS = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"}
-_TRUSTED = tuple(f"{Path(package.__path__[0])}/" for package in (np, torch, nstar_workers))
 
-
-class _UnstackableError(Exception):
-    """Its message completes "It trains one net at a time, because ..."."""
+Lines = dict[CodeType, set[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    obstacle: str | None
-    """Why it cannot be stacked, if it cannot."""
+    stackable: bool
     shares_state: bool
     """Whether one instance may affect another, as through a global or a class's attribute."""
     draws: bool
@@ -77,110 +71,85 @@ def examine(spec: TrainSpec) -> Traits:
         module_seed=seeds,
     )
     torch.optim.SGD([torch.zeros(())])  # its first use imports much, which forks then inherit
-    return apart(lambda: _Inspection(batch).traits(), spec.blamed)
+    return apart(partial(_traits, batch), spec.blamed)
 
 
-def stackable(batch: ModelBatch, net: int) -> Single:
-    """The net, with any lazy layers given their sizes, as a stack needs them."""
-    single = Single(batch, net)
-    if any(map(nn.parameter.is_lazy, single.module.parameters())):
-        single.evaluate(batch.spec.probe, len(batch.spec.probe.x))
-        single.module.train()
-    return single
+def _traits(batch: ModelBatch) -> Traits:
+    if isinstance(module := batch.new_module(0), FlatModule):
+        starts = module.initial_parameters(batch.spec.probe.x, 2, np.random.default_rng(0))
+        batch = replace(batch, params=starts)
+    shares_state, stackable = True, False
+    with suppress(Exception):  # it cannot be inspected, or cannot run under vmap
+        shares_state, keeps_state, ran = _watch_steps(batch)
+        stackable = not (shares_state or keeps_state) and _agrees_in_a_stack(batch, ran)
+    net = Single(batch, 0)
+    generator = net.torch_state
+    net.advance(0, [STEPS])
+    return Traits(
+        stackable=stackable,
+        shares_state=shares_state,
+        draws=not generator.equal(net.torch_state),
+        parameter_bytes=sum(t.nbytes for t in net.module.parameters()),
+        sample_bytes=_activation_bytes(net) / net.n,
+    )
 
 
-def state_of(net: Single) -> dict[str, object]:
-    return snapshot(model=net.module, loss=net.spec.loss)
+def _watch_steps(batch: ModelBatch) -> tuple[bool, bool, Lines]:
+    """Whether instances share state, whether each has some that a stack lacks, and what ran."""
+    with _Uses(_HOOKS) as built:
+        net, bystander = Single(batch, 0), Single(batch, 1)
+    state, other_state = (partial(snapshot, n.module, n.spec.loss) for n in (net, bystander))
+    tensors, generators = _tensors(net), pickle.dumps(net.python_states)
+    before, elsewhere, starts = state(), other_state(), [tensor.clone() for tensor in tensors]
+    _differentiate(net, used := _Uses(_AUTOGRAD))
+    with _lines_run() as ran:  # libraries' caches are now full
+        _differentiate(net, nullcontext())
+    warm, warm_elsewhere = state(ran), other_state(ran)
+    net.advance(0, [STEPS])
+    settled, settled_elsewhere = state(ran) == warm, other_state(ran) == warm_elsewhere
+    drew = pickle.dumps(net.python_states) != generators
+    net.evaluate(net.samples, net.n)
+    net.module.train()
+    repeats = all(map(torch.equal, starts, _tensors(Single(batch, 0))))
+    hooked = any(v for k, v in vars(nn.modules.module).items() if k.startswith("_global_"))
+    shared = hooked or _assigns(ran) or not (repeats and settled_elsewhere)
+    replaced = list(map(id, tensors)) != list(map(id, _tensors(net)))
+    tagged = any(vars(tensor).keys() - {"_is_buffer", "persistent"} for tensor in tensors)
+    plain = settled and state() == before == elsewhere and not (used.found or built.found)
+    return shared or other_state() != elsewhere, drew or replaced or tagged or not plain, ran
 
 
-class _Inspection:
-    def __init__(self, batch: ModelBatch) -> None:
-        if isinstance(module := batch.new_module(0), FlatModule):
-            starts = module.initial_parameters(batch.spec.probe.x, 2, np.random.default_rng(0))
-            batch = replace(batch, params=starts)
-        self._batch = batch
-        self._shares_state = True
+def _differentiate(net: Single, watching: AbstractContextManager[object]) -> None:
+    """On a whole batch, and on the short ones that a small n makes."""
+    x, y = net.tensors()
+    for rows in (len(x), 3, 1):
+        with net.own_generators(), suppress(Exception):
+            with watching:
+                loss = net.spec.mean_loss(net.module(x[:rows].clone()), y[:rows])
+            loss.backward()
 
-    def traits(self) -> Traits:
-        obstacle = None
-        try:
-            self._compare_with_stack(self._watch_steps())
-        except _UnstackableError as error:
-            obstacle = str(error)
-        except Exception as error:
-            obstacle = f"it cannot be inspected or batched ({str(error).splitlines()[0]})"
-        net = Single(self._batch, 0)
-        generator = net.torch_state
-        net.advance(0, [STEPS])
-        return Traits(
-            obstacle=obstacle,
-            shares_state=self._shares_state,
-            draws=not generator.equal(net.torch_state),
-            parameter_bytes=sum(t.nbytes for t in net.module.parameters()),
-            sample_bytes=_activation_bytes(net) / net.n,
-        )
 
-    def _watch_steps(self) -> Single:
-        """Take ordinary steps, and see what else they do. Returns a net that has taken none."""
-        with _Uses(_HOOKS) as built:
-            net, bystander = stackable(self._batch, 0), stackable(self._batch, 1)
-        starts = [tensor.clone() for tensor in _tensors(net)]
-        before, elsewhere, tensors = state_of(net), state_of(bystander), _tensors(net)
-        x, y = net.tensors()
-        with net.own_generators(), _Uses(_AUTOGRAD) as used:
-            generators = snapshot(random=random.getstate(), numpy=np.random.get_state())  # noqa: NPY002
-            loss = net.spec.mean_loss(net.module(x), y)
-        loss.backward()
-        with net.own_generators(), _assignments() as assigned:  # libraries' caches are now full
-            net.spec.mean_loss(net.module(x), y).backward()
-        with net.own_generators(), suppress(Exception):  # a small n makes a short batch
-            net.module(x[:3])
-        net.advance(0, [STEPS])
-        drawn = snapshot(random=random.getstate(), numpy=np.random.get_state())  # noqa: NPY002
-        net.evaluate(net.samples, net.n)
-        net.module.train()
-        again = stackable(self._batch, 0)
-        shared = difference(elsewhere, state_of(bystander))
-        changed = shared or difference(before, state_of(net))
-        varies = difference(before, elsewhere)
-        replaced = list(map(id, tensors)) != list(map(id, _tensors(net)))
-        repeats = all(map(torch.equal, starts, _tensors(again)))
-        hooked = any(v for k, v in vars(nn.modules.module).items() if k.startswith("_global_"))
-        uses = min(used.found | built.found, default=None)
-        self._shares_state = bool(shared or assigned or hooked or not repeats)
-        for holds, obstacle in (
-            (changed, f"{changed} changes as it runs"),
-            (varies, f"{varies} differs between its instances"),
-            (assigned, f"it assigns to an attribute or a global at {min(assigned, default='')}"),
-            (uses, f"it uses Tensor.{uses}"),
-            (replaced, "it replaces a parameter or a buffer"),
-            (generators != drawn, "it draws from Python's or NumPy's generator"),
-            (not repeats, "one seed does not always build the same weights"),
-            (hooked, "a hook is registered on all modules"),
-        ):
-            if holds:
-                raise _UnstackableError(obstacle)
-        return again
-
-    def _compare_with_stack(self, first: Single) -> None:
-        stacked = [first, stackable(self._batch, 1)]
-        starts = [[tensor.clone() for tensor in _tensors(net)] for net in stacked]
-        generator = torch.get_rng_state()
+def _agrees_in_a_stack(batch: ModelBatch, watched: Lines) -> bool:
+    stacked, alone = ([Single(batch, 0), Single(batch, 1)] for _ in range(2))
+    starts = [tensor.clone() for tensor in _tensors(*stacked)]
+    generator = torch.get_rng_state()
+    with _lines_run() as ran_stacked:
         Stack(stacked, draws=True).advance(0, [STEPS])
-        if not generator.equal(torch.get_rng_state()):
-            raise _UnstackableError("it draws random numbers other than by dropout or randn_like")
-        for index, net in enumerate(stacked):
-            alone = Single(self._batch, index)
-            alone.advance(0, [STEPS])
-            tensors = zip(starts[index], _tensors(net), _tensors(alone), strict=True)
-            for start, found, expected in ([t.double() for t in three] for three in tensors):
-                allowed = 1e-2 * (expected - start).norm() + 1e-6 * (1 + start.norm())
-                if not (found.equal(expected) or (found - expected).norm() <= allowed):
-                    raise _UnstackableError("its steps under vmap differ from its own")
+    if not generator.equal(torch.get_rng_state()):  # a draw that the stack could not give each net
+        return False
+    with _lines_run() as ran_alone:
+        for net in alone:
+            net.advance(0, [STEPS])
+    for three in zip(starts, _tensors(*stacked), _tensors(*alone), strict=True):
+        start, found, expected = (tensor.double() for tensor in three)
+        allowed = 1e-2 * (expected - start).norm() + 1e-6 * (1 + start.norm())
+        if not (found.equal(expected) or (found - expected).norm() <= allowed):
+            return False
+    return all(ran_stacked[code] == ran_alone[code] for code in watched)
 
 
-def _tensors(net: Single) -> list[Tensor]:
-    return [*net.module.parameters(), *net.module.buffers()]
+def _tensors(*nets: Single) -> list[Tensor]:
+    return [t for net in nets for t in (*net.module.parameters(), *net.module.buffers())]
 
 
 def _activation_bytes(net: Single) -> int:
@@ -199,7 +168,7 @@ def _activation_bytes(net: Single) -> int:
 
 
 class _Uses(TorchFunctionMode):
-    """Notes which of some methods and properties of tensors are used."""
+    """Notes which of some methods, properties and options of tensors' functions are used."""
 
     def __init__(self, watched: set[str]) -> None:
         self._watched = watched
@@ -210,6 +179,8 @@ class _Uses(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
+        if kwargs and kwargs.get("padding_idx") is not None:
+            name = "padding_idx"
         result = func(*args, **kwargs or {})
         if name != "grad_fn" or result is not None:  # torch asks every new parameter for it
             self.found |= self._watched & {name}
@@ -217,15 +188,11 @@ class _Uses(TorchFunctionMode):
 
 
 @contextmanager
-def _assignments() -> Iterator[list[str]]:
-    """The lines run meanwhile that assign, even if only the value that was there already."""
-    ran: defaultdict[CodeType, set[int]] = defaultdict(set)
-    places: list[str] = []
-    standard = (sysconfig.get_path("stdlib"), "<frozen")
+def _lines_run() -> Iterator[Lines]:
+    ran: Lines = defaultdict(set)
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
-        file = frame.f_code.co_filename
-        if file.startswith(_TRUSTED) or (file.startswith(standard) and "-packages" not in file):
+        if is_trusted(frame.f_code.co_filename):
             return None
         ran[frame.f_code].add(frame.f_lineno)
         return trace
@@ -233,12 +200,15 @@ def _assignments() -> Iterator[list[str]]:
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        yield places
+        yield ran
     finally:
         sys.settrace(before)
-    places += (
-        f"{code.co_filename}:{i.positions.lineno}"
+
+
+def _assigns(ran: Lines) -> bool:
+    """Whether a line assigns, even if only the value that was there already."""
+    return any(
+        i.opname in _ASSIGNMENTS and i.positions and i.positions.lineno in lines
         for code, lines in ran.items()
         for i in dis.get_instructions(code)
-        if i.opname in _ASSIGNMENTS and i.positions and i.positions.lineno in lines
     )

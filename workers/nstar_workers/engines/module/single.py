@@ -29,8 +29,7 @@ class Single:
         self.samples = Samples(x[: self.n], y[: self.n])
         self.moments: dict[str, dict[str, Tensor]] = {}
         """By parameter, the optimiser's state, while it is stacks that train this net."""
-        self.torch_state = torch.get_rng_state()
-        self._states = random.getstate(), np.random.get_state()  # noqa: NPY002
+        self._keep_generators()
 
     @cached_property
     def loop(self) -> TrainingLoop:
@@ -73,13 +72,16 @@ class Single:
     @contextmanager
     def own_generators(self) -> Iterator[None]:
         torch.set_rng_state(self.torch_state)
-        random.setstate(self._states[0])
-        np.random.set_state(self._states[1])  # noqa: NPY002
+        random.setstate(self.python_states[0])
+        np.random.set_state(self.python_states[1])  # noqa: NPY002
         if self.spec.device == "cuda":
             torch.cuda.manual_seed(int(torch.randint(2**62, ())))
         yield
+        self._keep_generators()
+
+    def _keep_generators(self) -> None:
         self.torch_state = torch.get_rng_state()
-        self._states = random.getstate(), np.random.get_state()  # noqa: NPY002
+        self.python_states = random.getstate(), np.random.get_state()  # noqa: NPY002
 
     def _inputs(self, x: Floats) -> Tensor:
         return torch.tensor(x.astype(self.spec.probe.x.dtype, copy=False), device=self.spec.device)

@@ -1,166 +1,152 @@
-"""All the Python state that some objects can reach, flattened so that two moments can be compared.
+"""All the Python state that a module and a loss can reach, flattened so that it can be compared.
 
 The user's own functions and classes are followed into their globals, closures and attributes.
-Installed libraries are not, so their caches do not count.
+Those of installed libraries are followed only when asked, since they fill caches on first use.
 """
 
 import copyreg
 import dis
 import gc
 import random
-import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 import nstar
 import nstar_workers
 from nstar.plugins.faults import SOURCE_FILES
+from nstar.plugins.pickling import instructions
 
 MOST_OBJECTS = 200_000
 _ATOMS = (type(None), bool, int, str, bytes, type(...))
-_LIBRARIES = (
-    *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()),
-    *(f"{Path(package.__path__[0])}/" for package in (nstar, nstar_workers)),
-    "<frozen",
-)
+_TRUSTED = tuple(f"{Path(package.__path__[0])}/" for package in (np, torch, nstar, nstar_workers))
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _GLOBAL_GENERATORS = {id(draw.__self__) for draw in (random.random, np.random.rand)}  # type: ignore[attr-defined]
 """Each net has its own state of these, so building another one is no change."""
 
-Parts = Iterable[tuple[object, object]]
+
+def is_trusted(file: str) -> bool:
+    """Whether the code in that file is known to keep no state that bears on training."""
+    return file.startswith(_TRUSTED) or (file.startswith(_STANDARD) and "-packages" not in file)
 
 
-def snapshot(**roots: object) -> dict[str, object]:
-    """A value for each path, such as ``module.layer.calls``.
+def snapshot(module: nn.Module, loss: object, also: Collection[CodeType] = ()) -> list[object]:
+    """``also`` is library code to follow. State that cannot be read, as a generator's, equals none.
 
-    Parameters and buffers give their shapes and not their values, except where something else
-    refers to them too. Raises for state that cannot be read, such as a running generator's.
+    The module's parameters and buffers give their shapes and not their values, except where
+    something else refers to them too.
     """
-    found: dict[str, object] = {}
-    seen: dict[int, tuple[str, object]] = {}  # holds each object, so that its id stays its own
-    waiting = list(roots.items())
-    while waiting:
-        path, value = waiting.pop()
-        if len(found) > MOST_OBJECTS:
-            raise OverflowError(f"it refers to over {MOST_OBJECTS:,} objects")
+    layers = set(map(id, module.modules()))
+    found: list[object] = []
+    seen: dict[int, tuple[int, object]] = {}  # holds each object, so that its id stays its own
+    waiting: list[Any] = [module, loss]
+    while waiting and len(found) < MOST_OBJECTS:
+        value = waiting.pop()
         if type(value) in _ATOMS or isinstance(value, float | complex):
-            found[path] = value if type(value) in (str, bytes) else repr(value)
+            found.append(value if type(value) in (str, bytes) else repr(value))
         elif id(value) in seen and type(value) is not tuple:
-            found[path] = seen[id(value)][0]
+            found.append(seen[id(value)][0])
         else:
-            seen[id(value)] = path, value
-            found[path], parts = _opened(value)
-            waiting += ((f"{path}.{name}", part) for name, part in parts)
-    return found
+            seen[id(value)] = len(found), value
+            try:
+                kind, parts = _layer(value) if id(value) in layers else _opened(value, also)
+                waiting += parts
+            except Exception:
+                return [object()]
+            found.append((kind, len(waiting)))
+    return [object()] if waiting else found
 
 
-def difference(before: dict[str, object], after: dict[str, object]) -> str | None:
-    """The shortest path whose value differs."""
-    changed = (path for path in before | after if before.get(path, ...) != after.get(path, ...))
-    return min(changed, key=len, default=None)
+def _layer(layer: nn.Module) -> tuple[object, Iterable[object]]:
+    # Empty tables are left out, since every layer has a dozen for hooks.
+    held = {k: v for k, v in vars(layer).items() if not isinstance(v, dict | set) or v}
+    tensors = held.pop("_parameters", {}) | held.pop("_buffers", {})
+    shapes = {k: t is not None and (t.shape, t.dtype, t.requires_grad) for k, t in tensors.items()}
+    return (shapes, list(held)), [type(layer), *held.values()]
 
 
-def _is_users(file: str | None) -> bool:
-    return file is None or file in SOURCE_FILES or not file.startswith(_LIBRARIES)
-
-
-def _opened(value: Any) -> tuple[object, Parts]:
+def _opened(value: Any, also: Collection[CodeType]) -> tuple[object, Iterable[object]]:
     """What the object is, and what it holds."""
+    if isinstance(value, type):
+        return value.__qualname__, _class_parts(value, also)
+    if isinstance(value, FunctionType):
+        return value.__code__, _function_parts(value, also)
+    if isinstance(value, ModuleType):
+        return id(value), _variables(value) if _is_users(value) else ()
+    if id(value) in _GLOBAL_GENERATORS or type(value).__name__ == "_lru_list_elem":
+        return id(value), ()
+    if type(value) in (list, tuple):
+        return "list", value
+    if type(value) is dict:
+        return "dict", [*value, *value.values()]
+    if isinstance(value, property | staticmethod | classmethod | type(_names)):
+        return "wrapper", gc.get_referents(value)  # its functions, and any results that it caches
+    attributes = getattr(value, "__dict__", None)
     if isinstance(value, Tensor):
         content = value.detach().cpu().to_dense().numpy(force=True).tobytes()
-        return (value.dtype, value.shape, hash(content)), _attributes(value)
-    if isinstance(value, nn.Module):
-        return "module", _module_parts(value)
-    if isinstance(value, type):
-        return value.__qualname__, _class_parts(value) if _defined_by_user(value) else ()
-    if isinstance(value, FunctionType):
-        return value.__code__, _function_parts(value)
-    if isinstance(value, ModuleType) or id(value) in _GLOBAL_GENERATORS:
-        return id(value), ()
-    if isinstance(value, dict):
-        names = (key if type(key) in _ATOMS else place for place, key in enumerate(value))
-        return "dict", [("keys()", tuple(value)), *zip(names, value.values(), strict=True)]
-    if type(value) in (list, tuple):
-        return "list", enumerate(value)
-    if isinstance(value, property | staticmethod | classmethod):
-        return "descriptor", enumerate(gc.get_referents(value))
-    if hasattr(type(value), "cache_info"):
-        return value.cache_info().currsize, [("function", value.__wrapped__)]
+        return (value.dtype, value.shape, hash(content)), [attributes]
     # What pickle would store: this reads the state of arrays, generators, counters and iterators.
     reducer = copyreg.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-    parts = [reduced] if isinstance(reduced, str) else [*reduced[:3], *map(_listed, reduced[3:5])]
-    own = _attributes(value) if _defined_by_user(type(value)) else ()
-    return "object", [*enumerate(parts), *own]
+    if isinstance(reduced, str):
+        return reduced, ()
+    items = [list(each or ()) for each in reduced[3:5]]
+    return "object", [*reduced[:3], *items, attributes if _is_users(type(value)) else None]
 
 
-def _listed(items: Iterator[object] | None) -> list[object]:
-    return list(items or ())
+def _is_users(value: type | ModuleType | CodeType) -> bool:
+    if isinstance(value, CodeType):
+        file = value.co_filename
+    else:
+        name = value.__module__ if isinstance(value, type) else value.__name__
+        if name.partition(".")[0] in sys.stdlib_module_names | {"torch", "numpy"}:
+            return False
+        home = sys.modules.get(name) if isinstance(value, type) else value
+        file = getattr(home, "__file__", None) or ""
+    return file in SOURCE_FILES or not (is_trusted(file) or "-packages" in file)
 
 
-def _attributes(value: object) -> Parts:
-    return getattr(value, "__dict__", {}).items()
+def _variables(scope: type | ModuleType) -> list[object]:
+    return [
+        (name, value)
+        for name, value in vars(scope).items()
+        if isinstance(value, FunctionType) or not name.startswith(("__", "_abc_"))
+    ]
 
 
-def _module_parts(module: nn.Module) -> Parts:
-    yield "class", type(module)
-    for name, value in vars(module).items():
-        if name in ("_parameters", "_buffers"):
-            for own, t in value.items():
-                yield own, t is not None and (t.shape, t.dtype, t.requires_grad, vars(t))
-        elif name == "_modules":
-            yield from value.items()
-        elif not (isinstance(value, dict | set) and not value):  # a dozen empty tables of hooks
-            yield name, value
+def _class_parts(kind: type, also: Collection[CodeType]) -> Iterator[object]:
+    yield from kind.__bases__
+    methods = (f.__code__ for f in vars(kind).values() if isinstance(f, FunctionType))
+    if _is_users(kind) or (also and any(code in also for code in methods)):
+        yield from _variables(kind)
 
 
-def _defined_by_user(kind: type) -> bool:
-    home = sys.modules.get(kind.__module__)
-    library = kind.__module__.partition(".")[0] in sys.stdlib_module_names | {"torch", "numpy"}
-    return not library and _is_users(getattr(home, "__file__", None))
-
-
-def _class_parts(kind: type) -> Parts:
-    yield "bases", kind.__bases__
-    for name, value in vars(kind).items():
-        if isinstance(value, FunctionType) or not name.startswith(("__", "_abc_")):
-            yield name, value
-
-
-def _function_parts(function: FunctionType) -> Parts:
-    code = function.__code__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    yield from ((name, gc.get_referents(cell)) for name, cell in cells)
-    yield "defaults", (function.__defaults__, function.__kwdefaults__, vars(function))
-    if not _is_users(code.co_filename):
+def _function_parts(function: FunctionType, also: Collection[CodeType]) -> Iterator[object]:
+    yield from map(gc.get_referents, function.__closure__ or ())
+    yield function.__defaults__, function.__kwdefaults__, vars(function)
+    if not (function.__code__ in also or _is_users(function.__code__)):
         return
-    names, imported = _names(code)
-    scopes = [("globals", function.__globals__)]
-    scopes += [(name, vars(sys.modules[name])) for name in imported if name in sys.modules]
-    followed = set()
-    for scope, variables in scopes:  # it grows, as `helper.COUNT` leads into `helper`
-        for name in filter(variables.__contains__, names):
-            if isinstance(value := variables[name], ModuleType) and value not in followed:
-                followed.add(value)
-                scopes.append((name, vars(value)))
-            elif not isinstance(value, ModuleType):
-                yield f"{scope}.{name}", value
+    names, imported = _names(function.__code__)
+    scopes = [function.__globals__, *(vars(sys.modules[n]) for n in imported if n in sys.modules)]
+    for scope in scopes:  # it grows, as `helper.COUNT` leads into `helper`
+        for name in filter(scope.__contains__, names):
+            if not isinstance(value := scope[name], ModuleType):
+                yield name, value
+            elif not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
 
 
 @cache
 def _names(code: CodeType) -> tuple[list[str], list[str]]:
-    """The globals and attributes that the code names, and the modules that it imports."""
-    names = set(code.co_names)
-    imported = {i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME"}
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            names.update(_names(inner)[0])
-            imported.update(_names(inner)[1])
-    return sorted(names), sorted(imported)
+    """What the code names, if only in a string for ``getattr``, and the modules that it imports."""
+    named = [i for i in instructions(code) if i.opcode in dis.hasname + dis.hasconst]
+    names = {i.argval for i in named if isinstance(i.argval, str)}
+    return sorted(names), [i.argval for i in named if i.opname == "IMPORT_NAME"]

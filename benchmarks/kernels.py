@@ -21,7 +21,7 @@ from nstar.trials import Job
 from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import run_job
 from nstar_workers.kernels import gram
-from nstar_workers.kernels.regression import SCALE_INPUTS
+from nstar_workers.learner.curves import SCALE_INPUTS
 from tests.support import plain_kernels as plain
 from tests.support.kernels import build_kernel, model, recipe, task
 

@@ -69,7 +69,7 @@ def recipe(task, model, d, *, test_samples=50, **training):
 
 
 def build_kernel(model, d, like):
-    return Definition(model, d)().kernel(like)
+    return Definition(model, d)(like=like)
 
 
 def gram(model, x, y=None, *, dtype=torch.float64, device="cpu"):

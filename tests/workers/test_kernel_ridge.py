@@ -13,8 +13,7 @@ from nstar.errors import InputError
 from nstar.spec.ridge import RIDGE_GRID, VALIDATION_SAMPLES
 from nstar.trials import Job
 from nstar_workers.datasets import Dataset
-from nstar_workers.definitions import Definition
-from nstar_workers.jobs import run_job
+from nstar_workers.jobs import fit, run_job
 from nstar_workers.kernels import cholesky, curve
 from nstar_workers.kernels import gram as tiles
 from tests.support.kernels import KAPPAS, REFERENCE, build_kernel, gram, model, recipe, task
@@ -141,7 +140,7 @@ each_kernel = pytest.mark.parametrize(
 def test_a_fitted_predictor_pickles_and_has_its_trials_test_error(kernel, d, rule, largest):
     arm = recipe(TASK, kernel, d, ridge=rule)
     record, _ = trials(arm, [37, 50], seed=2)
-    predictor = pickle.loads(pickle.dumps(Definition(kernel, d)().fit(arm, 37, 2)))
+    predictor = pickle.loads(fit(arm, 37, 2))
     x, y = Dataset(arm, 2).test()
     assert predictor.predict(x).shape == y.shape
     assert np.mean((predictor.predict(x) - y) ** 2) == pytest.approx(record.test_error, rel=1e-12)

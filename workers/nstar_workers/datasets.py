@@ -3,7 +3,6 @@
 A search returns to the same seeds at every n, and drawing a test set can cost a tenth of a trial.
 """
 
-import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
@@ -25,7 +24,6 @@ ENTRY_OVERHEAD_BYTES = 1024
 _CACHE: LRUCache[Hashable, Samples] = LRUCache(
     CACHE_BYTES, getsizeof=lambda kept: kept.x.nbytes + kept.y.nbytes + ENTRY_OVERHEAD_BYTES
 )
-_LOCK = threading.Lock()
 
 
 class Dataset:
@@ -73,11 +71,10 @@ class Dataset:
 
 
 def _cached(key: Hashable, draw: Callable[[], Samples], *, at_least: int = 0) -> Samples:
-    with _LOCK:
-        samples = _CACHE.get(key)
+    samples = _CACHE.get(key)
     if samples is None or len(samples.x) < at_least:
         samples = Samples(*map(_frozen, draw()))
-        with _LOCK, suppress(ValueError):  # more than the whole budget
+        with suppress(ValueError):  # more than the whole budget
             _CACHE[key] = samples
     return samples
 

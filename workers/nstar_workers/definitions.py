@@ -1,18 +1,14 @@
 """Calling the definition behind a section of a spec, be it a built-in or a user's."""
 
 import inspect
-import random
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from nstar.plugins.faults import PluginError, blamed
 from nstar.plugins.importing import registered
 from nstar.plugins.registry import built_in
-from nstar.plugins.signatures import arguments, global_generators_kept
+from nstar.plugins.signatures import arguments
 from nstar.spec.base import KindSection
 from nstar.spec.kinds import FromParameters, Plugged, section_parameter
 
@@ -60,12 +56,3 @@ class Definition:
     @cached_property
     def _blame(self) -> tuple[str, str]:
         return f"{self._registration} at d={self.d}", self._registration.place
-
-
-@contextmanager
-def global_seed(seed: int) -> Iterator[None]:
-    """Seed Python's and NumPy's global generators, which a model may well initialise from."""
-    with global_generators_kept():
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        yield

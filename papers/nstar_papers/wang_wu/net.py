@@ -42,7 +42,7 @@ class ExplicitNet(Network):
     @property
     def p_norm(self) -> float:
         """Eq. (3)."""
-        return _norms.p_norm(self.architecture, self.params[None]).item()
+        return _norms.layer_norms(self.architecture, self.params[None]).sum(axis=1).item()
 
     @property
     def operator_norm(self) -> float:

@@ -1,6 +1,6 @@
 """The learner: trials of any model go in, and records come out.
 
-A model's definition builds a torch module, an estimator, or the solver of a whole learning curve.
+A model's definition builds a torch module, an estimator, or a kernel, which gives whole curves.
 Each sort is a file here with the functions of :class:`_Sort`, and loads on first use, so that a
 worker for estimators never pays for torch.
 """

@@ -1,5 +1,6 @@
 """Trials of a scikit-learn estimator, or of anything else with ``fit`` and ``predict``."""
 
+import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from nstar.plugins.signatures import global_generators_kept
 from nstar.spec.base import Signature
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job, TrialRecord
 from nstar_workers.datasets import Dataset
-from nstar_workers.definitions import Definition, global_seed
+from nstar_workers.definitions import Definition
 from nstar_workers.labels import decode, encode
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Floats
@@ -57,7 +59,9 @@ def fit(recipe: Recipe, n: int, seed: int) -> Any:
 def _fitted(recipe: Recipe, dataset: Dataset, n: int, seed: int) -> Iterator["_Estimator"]:
     samples = dataset.train(n)
     state = int(stream(recipe.root_seed, Purpose.INIT, recipe.d, seed).integers(2**32))
-    with global_seed(state):
+    with global_generators_kept():  # an estimator may well draw from these
+        random.seed(state)
+        np.random.seed(state)  # noqa: NPY002
         estimator = _Estimator(recipe, dataset.signature, seed=state)
         estimator.fit(*samples)
         yield estimator

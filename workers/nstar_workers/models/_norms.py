@@ -18,10 +18,6 @@ def layer_norms(architecture: Architecture, params: Floats) -> Floats:
     return np.column_stack([lengths[:, :-1:2] + alphas * lengths[:, 1::2], lengths[:, -1]])
 
 
-def p_norm(architecture: Architecture, params: Floats) -> Floats:
-    return layer_norms(architecture, params).sum(axis=1)
-
-
 def operator_norm(architecture: Architecture, params: Floats) -> Floats:
     """Eq. (47): the P-norm with each layer's spectral norm in place of its Frobenius norm."""
     params = params.astype(np.float64)

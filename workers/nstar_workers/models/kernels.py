@@ -1,6 +1,5 @@
-"""Kernel ridge regression. Reading a spec imports this module, so torch is loaded late."""
+"""Kernels, for inputs like a tensor. Reading a spec imports this module, so torch loads late."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 import nstar
@@ -9,25 +8,27 @@ from nstar.spec.image_kernels import ImageKernel
 from nstar.spec.kernels import Kernel
 
 if TYPE_CHECKING:
-    from nstar_workers.kernels.regression import KernelRegression
+    from torch import Tensor
+
+    from nstar_workers.kernels.gram import KernelFunction
 
 
 @nstar.model("kernel")
-def kernel(spec: Kernel, d: int) -> "KernelRegression":
-    from nstar_workers.kernels import averaged, regression
+def kernel(spec: Kernel, d: int, like: "Tensor") -> "KernelFunction":
+    from nstar_workers.kernels.averaged import build
 
-    return regression.KernelRegression(partial(averaged.build, spec, d))
+    return build(spec, d, like)
 
 
 @nstar.model("conv_kernel")
-def conv_kernel(spec: ConvKernel, d: int) -> "KernelRegression":
-    from nstar_workers.kernels import convolutional, regression
+def conv_kernel(spec: ConvKernel, d: int, like: "Tensor") -> "KernelFunction":
+    from nstar_workers.kernels.convolutional import build
 
-    return regression.KernelRegression(partial(convolutional.build, spec, d))
+    return build(spec, d, like)
 
 
 @nstar.model("image_kernel")
-def image_kernel(spec: ImageKernel, d: int) -> "KernelRegression":
-    from nstar_workers.kernels import image, regression
+def image_kernel(spec: ImageKernel, d: int, like: "Tensor") -> "KernelFunction":
+    from nstar_workers.kernels.image import ImageLayers
 
-    return regression.KernelRegression(partial(image.ImageLayers, spec, d))
+    return ImageLayers(spec, d, like)

@@ -10,14 +10,10 @@ from nstar.errors import InputError
 from nstar.spec.kernel_tasks import Images
 from nstar_workers.labels import encode
 from nstar_workers.streams import Purpose, stream
-from nstar_workers.tasks.source import Floats, Samples, Source
+from nstar_workers.tasks.source import Floats, Samples
 
 
 @nstar.task("images")
-def images(task: Images, *, d: int, root_seed: int, seed: int) -> Source:
-    return ImageSource(task, d=d, root_seed=root_seed, seed=seed)
-
-
 class ImageSource:
     """One shuffle of the images, the same at every d. Held-out images are never trained on."""
 

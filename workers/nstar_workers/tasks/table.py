@@ -20,36 +20,25 @@ if TYPE_CHECKING:
 
 
 @nstar.task("table")
-def table(task: TableTask, *, d: int, root_seed: int, seed: int) -> "Rows":
-    path = verified(task.file, task.sha256)
-    if task.shape is None:
-        raise InputError(f"{task.file!r} has not been measured; admit the spec before running it")
-    return Rows(task, _dataset(task.model_copy(update={"noise": 0.0}), path), d, root_seed, seed)
-
-
-@lru_cache(maxsize=2)
-def _dataset(task: TableTask, path: Path) -> "TableData":
-    return task.read(path)
-
-
 class Rows:
     """The split depends on the seed alone, so that every d and arm is tested on the same rows.
 
     Means and scales come from all the training rows, whatever n is, so that training sets nest.
     """
 
-    def __init__(
-        self, task: TableTask, data: "TableData", d: int, root_seed: int, seed: int
-    ) -> None:
+    def __init__(self, task: TableTask, *, d: int, root_seed: int, seed: int) -> None:
+        path = verified(task.file, task.sha256)
+        if task.shape is None:
+            raise InputError(f"{task.file!r} has not been measured; admit the spec first")
+        data = _read(task.model_copy(update={"noise": 0.0}), path)
         self._task, self._data, self._d = task, data, d
         self._root_seed, self._seed = root_seed, seed
         split = stream(root_seed, Purpose.TARGET, 0, seed)
         order = split.permutation(len(data.y))
         self._test_rows, self._train_rows = np.split(order, [task.default_test_samples()])
         count = data.x.shape[1]
-        self._features = (split.permutation(count) if task.take == "random" else np.arange(count))[
-            :d
-        ]
+        features = split.permutation(count) if task.take == "random" else np.arange(count)
+        self._features = features[:d]
 
     def train(self, n: int) -> Samples:
         if n > len(self._train_rows):
@@ -87,6 +76,11 @@ class Rows:
 
     def _stream(self, purpose: Purpose) -> np.random.Generator:
         return stream(self._root_seed, purpose, self._d, self._seed)
+
+
+@lru_cache(maxsize=2)
+def _read(task: TableTask, path: Path) -> "TableData":
+    return task.read(path)
 
 
 def _moments(x: Floats) -> tuple[Floats, Floats]:

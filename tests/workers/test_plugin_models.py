@@ -250,14 +250,16 @@ def test_a_module_refuses_the_engines_of_built_in_nets(zoo):
         spec_with(zoo, {"kind": "zoo"}, training={"engine": "fused"})
 
 
-def test_a_linear_module_needs_the_samples_that_least_squares_does(tmp_path):
+def test_a_linear_module_needs_the_samples_that_least_squares_does(tmp_path, monkeypatch):
     source = """
         @nstar.model("torch-linear")
         def linear(d) -> nn.Module:
             return nn.Linear(d, 1, bias=False)
     """
+    path = write(tmp_path, TORCH, source, LINEAR_TASK)
+    monkeypatch.setenv("NSTAR_PLUGINS", str(path))
     spec = spec_with(
-        write(tmp_path, TORCH, source, LINEAR_TASK),
+        path,
         {"kind": "torch-linear"},
         task={"kind": "plane", "noise": 0.5},
         training={"steps": 200, "lr": 0.05},

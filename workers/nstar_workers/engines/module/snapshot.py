@@ -68,7 +68,9 @@ def snapshot(module: nn.Module, loss: object, also: Collection[CodeType] = ()) -
 def _layer(layer: nn.Module) -> tuple[object, Iterable[object]]:
     # Empty tables are left out, since every layer has a dozen for hooks.
     held = {k: v for k, v in vars(layer).items() if not isinstance(v, dict | set) or v}
-    tensors = held.pop("_parameters", {}) | held.pop("_buffers", {})
+    for name in ("_parameters", "_buffers"):
+        held.pop(name, None)
+    tensors = layer._parameters | layer._buffers
     shapes = {k: t is not None and (t.shape, t.dtype, t.requires_grad) for k, t in tensors.items()}
     return (shapes, list(held)), [type(layer), *held.values()]
 

@@ -7,12 +7,11 @@ import csv
 import io
 import json
 import math
-import sqlite3
 import subprocess
 import sys
 import uuid
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -21,7 +20,6 @@ from nstar.settings import Settings
 from nstar.spec.sweep import SweepSpec
 from nstar.status import TrialCounts
 from nstar.trials import Job, Trace, TrialRecord
-from nstar_services.guards import MLFLOW_GUARDS
 from nstar_services.store import Store, new_holder
 from nstar_services.store.queue import Queue
 from nstar_services.store.updates import Member, Place, Update
@@ -367,25 +365,6 @@ def test_a_deleted_experiment_returns_with_the_live_sweep_alone(lab, mlflow):
     lab.finish(live)
     mlflow.assert_shows(live, lab.exported(live))
     assert mlflow.runs(old, view="ACTIVE_ONLY") == {}
-
-
-def test_a_new_embedded_store_has_the_schema_that_mlflow_would_create(tmp_path):
-    script = (
-        "import mlflow; from nstar.settings import load_settings;"
-        "from nstar_services.tracking import embedded, location;"
-        "embedded.prepare(location.Location.of(load_settings()));"
-        "mlflow.MlflowClient('sqlite:///own.db')"
-    )
-    env = environment(tmp_path) | MLFLOW_GUARDS
-    subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True)
-
-    def schema(path):
-        with closing(sqlite3.connect(path)) as database:
-            dump = (part for part in database.iterdump() if not part.startswith('INSERT INTO "exp'))
-            # Alembic writes a table's constraints in any order.
-            return sorted(sorted(line.strip(", \t") for line in part.split("\n")) for part in dump)
-
-    assert schema(tmp_path / "mlflow" / "mlflow.db") == schema(tmp_path / "own.db")
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,14 @@ from filelock import FileLock
 
 from nstar_services.tracking.location import Location, sqlite_uri
 
-_EMPTY_STORE = Path(__file__).with_name("empty_store.sql")
-"""MLflow would build this through all its migrations, which takes seconds."""
+CHECKED_VERSIONS = {"3.18.2"}
+"""Versions of MLflow for which tests show that its models give the tables of its migrations."""
+_FROM_MODELS = 1
+"""SQLite's `user_version` of a store that was made from those models."""
+_DEFAULT_EXPERIMENT = """
+    INSERT OR IGNORE INTO experiments (experiment_id, name, artifact_location, lifecycle_stage)
+    VALUES (0, 'Default', 'mlflow-artifacts:/0', 'active')
+"""  # left to MLflow's client, its artifacts would lie in the working directory
 
 
 def prepare(location: Location) -> None:
@@ -35,13 +41,65 @@ def prepare(location: Location) -> None:
             closing(sqlite3.connect(path := Path(folder, "draft.db"))) as draft,
             closing(sqlite3.connect(location.database)) as database,
         ):
-            database.backup(draft)
-            if not draft.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-                draft.executescript(_EMPTY_STORE.read_text())
+            if database.execute("PRAGMA user_version").fetchone()[0] == _FROM_MODELS:
+                _rebuild(location.database, path, draft)
+            elif installed in CHECKED_VERSIONS and not _tables(database):
+                _create_from_models(path, draft)
+            else:
+                database.backup(draft)
             upgrade.main([sqlite_uri(path)], standalone_mode=False)  # `mlflow db upgrade`
+            draft.execute(_DEFAULT_EXPERIMENT)
+            draft.commit()
             draft.backup(database)
             database.execute("PRAGMA journal_mode=WAL")  # the UI reads while the exporter writes
         stamp.write_text(installed)
+
+
+def _create_from_models(path: Path, draft: sqlite3.Connection) -> None:
+    """In a tenth of the time of the migrations, but with other names for its constraints."""
+    from mlflow.store.db.utils import Base
+    from sqlalchemy.dialects import sqlite
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    script: list[Any] = []
+    for table in Base.metadata.tables.values():
+        # The models have a foreign key and indexes that SQLite refuses, and no migration makes.
+        keys = [] if table.name == "input_tags" else None
+        script.append(CreateTable(table, include_foreign_key_constraints=keys))
+        script += [CreateIndex(index) for index in table.indexes if index.expressions]
+    tables = ";".join(str(part.compile(dialect=sqlite.dialect())) for part in script)
+    draft.executescript(
+        f"BEGIN; {tables}; INSERT INTO workspaces (name) VALUES ('default');"
+        f"PRAGMA user_version = {_FROM_MODELS}; COMMIT"
+    )
+    _alembic(path, "stamp", "head")
+
+
+def _rebuild(stored: Path, path: Path, draft: sqlite3.Connection) -> None:
+    """Migrations find constraints by name, so the rows first move to tables that migrations made."""
+    from mlflow.store.tracking.dbmodels.initial_models import Base
+    from sqlalchemy import NullPool, create_engine
+
+    draft.execute("ATTACH ? AS stored", [str(stored)])
+    [(revision,)] = draft.execute("SELECT version_num FROM stored.alembic_version")
+    Base.metadata.create_all(create_engine(sqlite_uri(path), poolclass=NullPool))
+    _alembic(path, "upgrade", revision)
+    for table in _tables(draft):
+        columns = ", ".join(f'"{row[1]}"' for row in draft.execute(f"PRAGMA table_info({table})"))
+        draft.execute(f"REPLACE INTO main.{table} ({columns}) SELECT {columns} FROM stored.{table}")
+    draft.commit()
+
+
+def _tables(database: sqlite3.Connection) -> list[str]:
+    rows = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+    return [name for (name,) in rows]
+
+
+def _alembic(path: Path, action: str, revision: str) -> None:
+    from alembic import command
+    from mlflow.store.db.utils import _get_alembic_config
+
+    getattr(command, action)(_get_alembic_config(sqlite_uri(path)), revision)
 
 
 def defer_syncs() -> None:

@@ -19,6 +19,18 @@ class UnavailableError(NstarError):
     """Something that nstar needs is down, full or taken."""
 
 
+class UnauthorizedError(UnavailableError):
+    """The token is missing or wrong."""
+
+    http_status = 401
+
+
+class ForbiddenError(UnavailableError):
+    """The Host or Origin is foreign."""
+
+    http_status = 403
+
+
 class InputError(NstarError, ValueError):
     """The input is at fault."""
 
@@ -43,10 +55,8 @@ class ConflictError(NstarError):
     http_status, exit_code = 409, 2
 
 
-BY_HTTP_STATUS = {
-    kind.http_status: kind
-    for kind in (NotFoundError, ConflictError, TooLargeError, InputError, UnavailableError)
-}
+_REFUSALS = (UnauthorizedError, ForbiddenError, NotFoundError, ConflictError, TooLargeError)
+BY_HTTP_STATUS = {kind.http_status: kind for kind in (*_REFUSALS, InputError, UnavailableError)}
 
 
 @dataclass(frozen=True)

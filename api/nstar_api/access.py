@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from nstar.errors import InputError
+from nstar.errors import ForbiddenError, InputError, UnauthorizedError
 from nstar.settings import Settings
 from nstar_api.errors import error_reply
 
@@ -77,15 +77,15 @@ class AccessControl:
         name = _host_name(host)
         # An address cannot be rebound, so a service on all interfaces answers to any of them.
         if not (is_loopback(name) or name in self._names or (self._wide and _address(name))):
-            return error_reply(
-                403, "This Host is not the service's. Add it to NSTAR_ALLOWED_HOSTS."
-            )
+            unknown = "This Host is not the service's. Add it to NSTAR_ALLOWED_HOSTS."
+            return error_reply(ForbiddenError(unknown))
         own = (f"http://{host}", f"https://{host}", self._public_origin)
         if origin is not None and origin.lower() not in own:
-            return error_reply(403, "Requests from another Origin are refused.")
+            return error_reply(ForbiddenError("Requests from another Origin are refused."))
         if scope["path"] == "/healthz" or self._has_token(headers.get("authorization", "")):
             return None
-        reply = error_reply(401, "The token is missing or wrong. Set NSTAR_TOKEN to the service's.")
+        wrong = "The token is missing or wrong. Set NSTAR_TOKEN to the service's."
+        reply = error_reply(UnauthorizedError(wrong))
         browser = "text/html" in headers.get("accept", "") or "sec-fetch-mode" in headers
         reply.headers["WWW-Authenticate"] = (
             'Basic realm="nstar: the token is the password", charset="UTF-8"'

@@ -11,11 +11,13 @@ from nstar_api.access import require_token
 from nstar_api.app import create_app
 from nstar_services.intake import DATA_FOLDER
 from nstar_services.store import Store
+from nstar_services.supervisor.claims import require_port
 
 
 def serve(settings: Settings, *, host: str, port: int) -> None:
     """Answer requests until SIGINT or SIGTERM."""
     require_token(settings, host)
+    require_port(host, port, option="--port")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("nstar_api").setLevel(logging.INFO)
     with Store.open(settings) as store:

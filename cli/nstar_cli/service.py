@@ -25,14 +25,14 @@ def serve(
     """Run the API, the workers and the MLflow UI on this machine."""
     from nstar.plugins.loading import describe_apart, gathered
     from nstar_api.access import require_token
-    from nstar_services.supervisor import services
+    from nstar_services.supervisor import children, services
 
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     require_token(settings, host)
     describe_apart(gathered(settings.plugins))  # a faulty one is named now, and not only in a log
     services.serve(
         settings,
-        api_command=[sys.executable, "-P", "-m", "nstar_api", f"--host={host}", f"--port={port}"],
+        api_command=children.module("nstar_cli", "api", f"--host={host}", f"--port={port}"),
         host=host,
         port=port,
         mlflow_port=mlflow_port,
@@ -44,13 +44,8 @@ def serve(
 def api(host: Host = "127.0.0.1", port: Port = 8000) -> None:
     """Run the API alone, for a cluster whose head runs the dispatcher."""
     from nstar_api import server
-    from nstar_api.access import require_token
-    from nstar_services.supervisor.claims import require_port
 
-    settings = settings_with()
-    require_token(settings, host)
-    require_port(host, port, option="--port")
-    server.serve(settings, host=host, port=port)
+    server.serve(settings_with(), host=host, port=port)
 
 
 def node(

@@ -143,12 +143,9 @@ def list_(
 ) -> None:
     """List sweeps, newest first."""
     from nstar.report.text import sweeps_view
-    from nstar.status import SweepPage
 
     with _service_or_store(url) as source:
         page = source.sweeps(limit=limit, offset=offset, state=state)
-    if isinstance(page, tuple):
-        page = SweepPage(items=tuple(page[0]), total=page[1], limit=limit, offset=offset)
     show(page, sweeps_view(page.items), as_json=as_json)
     if (more := page.total - offset - limit) > 0:
         say(f"There are {more:,} more; add --offset {offset + limit}.")

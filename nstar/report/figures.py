@@ -1,6 +1,6 @@
 """The figures of a study. Each states its priors, since figures travel without their page."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from nstar.estimates import ArmResults, BaseResults
 from nstar.report import wording
@@ -124,7 +124,7 @@ def _errors(content: Content) -> Sheet | None:
     key = f"Lines: the {results.statistic} over seeds. Bands: quartiles. Dashed: the target."
     by_arm = {label: lines(arm) for label, arm in results.arms.items()}
     quantity = wording.metric_name(results)
-    return _panels(results, by_arm, quantity, f"{key} Rings: n*.", level=results.target_error)
+    return panels(results, by_arm, quantity, f"{key} Rings: n*.", level=results.target_error)
 
 
 def _norms(content: Content) -> Sheet | None:
@@ -141,7 +141,7 @@ def _norms(content: Content) -> Sheet | None:
 
     by_arm = {label: lines(arm) for label, arm in content.results.arms.items()}
     key = "Lines: the median over seeds. Rings: n*."
-    return _panels(content.results, by_arm, "parameter norm", key)
+    return panels(content.results, by_arm, "parameter norm", key)
 
 
 def _training(content: Content) -> Sheet | None:
@@ -151,23 +151,7 @@ def _training(content: Content) -> Sheet | None:
             steps = [max(step, 1) for step in losses]  # the axis is logarithmic
             by_arm[label].append(Line(at=x, x=steps, y=list(losses.values())))
     key = "Lines: the median over seeds, at the n nearest to n*."
-    return _panels(content.results, by_arm, "training loss", key, across="training step")
-
-
-def _panels(
-    results: BaseResults,
-    lines: Mapping[str, Sequence[Line]],
-    quantity: str,
-    key: str,
-    *,
-    across: str = "training samples n",
-    level: float | None = None,
-) -> Sheet | None:
-    titles = {label: arm_name(results, label, 20) for label in lines}
-    axis, notes = wording.axis_name(results), [key, *prior_notes(results)]
-    return panels(
-        lines, titles, axis=axis, across=across, quantity=quantity, notes=notes, level=level
-    )
+    return panels(content.results, by_arm, "training loss", key, across="training step")
 
 
 _DRAW: dict[str, Callable[[Content], Sheet | None]] = {

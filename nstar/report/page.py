@@ -14,7 +14,7 @@ from nstar.version import __version__
 
 def render(study: Study, figures: Mapping[str, bytes]) -> str:
     """``figures`` has the study's figures as SVG files."""
-    return _template().render(
+    return template("nstar.report", "report.html").render(
         results=study.results,
         status=study.status,
         name=study.spec.name if study.spec else "Trials run elsewhere",
@@ -24,7 +24,6 @@ def render(study: Study, figures: Mapping[str, bytes]) -> str:
         axis=wording.axis_name(study.results),
         priors=wording.arms_by_prior(study.results),
         latex=exponents_table(study.results),
-        wording=wording,
         trials=len(study.table),
         runs=_runs(study),
     )
@@ -48,19 +47,15 @@ def _runs(study: Study) -> list[dict[str, Any]]:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(package: str, name: str) -> jinja2.Template:
+    """It escapes what it is given, and has `wording`, also as filters."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("nstar.report"),
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        size=wording.size,
-        slope=wording.slope,
-        interval=wording.interval,
-        x_value=wording.x_value,
-        one_line=wording.one_line,
-    )
-    return environment.get_template("report.html")
+    for function in ("size", "slope", "interval", "x_value", "one_line"):
+        environment.filters[function] = getattr(wording, function)
+    return environment.get_template(name, globals={"wording": wording})

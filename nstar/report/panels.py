@@ -9,8 +9,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from nstar.estimates import BaseResults
+from nstar.report import canvas
 from nstar.report.canvas import FAINT, MARKERS, WIDTH, Sheet, log_axis, padded, sheet, text_width
-from nstar.report.wording import x_value
+from nstar.report.wording import axis_name, x_value
 
 MOST_PANELS, MOST_LINES = 12, 8
 LEFT, GAP, RIGHT = 0.72, 0.22, 0.2
@@ -31,19 +33,19 @@ class Line:
 
 
 def panels(
+    results: BaseResults,
     lines: Mapping[str, Sequence[Line]],
-    titles: Mapping[str, str],
-    *,
-    axis: str,
-    across: str,
     quantity: str,
-    notes: Sequence[str],
+    caption: str,
+    *,
+    across: str = "training samples n",
     level: float | None = None,
 ) -> Sheet | None:
     """None if there is nothing to draw. ``level`` is a value to mark with a rule."""
     arms = [arm for arm, own in lines.items() if any(y is not None for ln in own for y in ln.y)]
     if not arms:
         return None
+    axis = axis_name(results)
     shown = {arm: _thinned(lines[arm]) for arm in arms[:MOST_PANELS]}
     cuts = [f"The first {MOST_PANELS} of {len(arms)} arms."] if len(arms) > MOST_PANELS else []
     if any(len(lines[arm]) > MOST_LINES for arm in shown):
@@ -54,14 +56,16 @@ def panels(
     height = PANEL * (1.4 if len(shown) == 1 else 1)
     foot = rows * (TITLE + height + TICKS)
     key = _key_places(axis, list(styles), foot + 0.28)
-    figure = sheet(key[-1][1] + KEY_ROW + 0.02, [" ".join([notes[0], *cuts]), *notes[1:]])
+    figure = sheet(
+        key[-1][1] + KEY_ROW + 0.02, [" ".join([caption, *cuts]), *canvas.prior_notes(results)]
+    )
     width = (WIDTH - LEFT - RIGHT + GAP) / columns - GAP
     limits = _limits([line for own in shown.values() for line in own], level)
     for place, (arm, own) in enumerate(shown.items()):
         row, column = divmod(place, columns)
         left, top = LEFT + column * (width + GAP), row * (TITLE + height + TICKS) + TITLE
         axes = figure.place(left, top, width, height)
-        figure.write(left, top - 0.11, titles[arm], weight="bold")
+        figure.write(left, top - 0.11, canvas.arm_name(results, arm, 20), weight="bold")
         log_axis(axes.xaxis, *padded(x for line in own for x in line.x), most=12 // columns)
         log_axis(axes.yaxis, *limits)
         axes.tick_params(labelleft=column == 0)

@@ -59,7 +59,7 @@ def python(folder, *arguments, **variables):
 
 def statuses(folder):
     with Store.open(Settings(home=folder / "home")) as store:
-        return store.sweeps()[0]
+        return list(store.sweeps().items)
 
 
 def assert_in_mlflow(folder):

@@ -40,7 +40,7 @@ def test_the_line_in_the_docs_runs_and_its_results_outlive_the_cluster(tmp_path)
                 assert job.returncode == 0, job.stdout + job.stderr
 
     with Store.open(Settings(home=home)) as store, mlflow_server(tmp_path) as mlflow:
-        statuses, total = store.sweeps(limit=10, offset=0)
-        assert total == len(jobs)
+        statuses = store.sweeps().items
+        assert len(statuses) == len(jobs)
         for status in statuses:
             mlflow.assert_shows(status.id, store.results(status.id).model_dump(mode="json"))

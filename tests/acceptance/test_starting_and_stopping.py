@@ -25,7 +25,7 @@ def refusal(command, home):
 
 def statuses(home):
     with Store.open(Settings(home=home)) as store:
-        return store.sweeps(limit=10, offset=0)[0]
+        return list(store.sweeps(limit=10, offset=0).items)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from nstar import Client
-from nstar.errors import UnavailableError
+from nstar.errors import UnauthorizedError
 from tests.support.small import SMALL, nstar
 
 TOKEN = "correct-horse-battery"
@@ -69,7 +69,7 @@ def test_the_token_opens_it_and_is_never_logged(locked):
         assert locked.get("/", auth=("anyone", TOKEN), headers={"Host": host}).status_code == 200
     with (
         Client(locked.url, token="wrong") as client,
-        pytest.raises(UnavailableError, match="NSTAR_TOKEN"),
+        pytest.raises(UnauthorizedError, match="NSTAR_TOKEN"),
     ):
         client.sweeps()
     assert status.id in locked.command.log

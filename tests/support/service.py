@@ -17,7 +17,7 @@ NSTAR = str(Path(sys.executable).with_name("nstar"))
 ENDED = {"succeeded", "partial", "failed", "cancelled"}
 
 _MODULES = {
-    "api": "nstar_api",
+    "api": "nstar_cli",
     "dispatcher": "nstar_services.dispatcher",
     "exporter": "nstar_services.tracking",
     "mlflow": "nstar_services.tracking.server",

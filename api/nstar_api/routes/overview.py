@@ -1,12 +1,13 @@
 """The overview page. It is drawn here, and a small script fetches it again to keep it live."""
 
+from contextlib import suppress
+
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nstar import __version__
 from nstar.errors import NotFoundError
-from nstar.report import wording
+from nstar.report.page import template
 from nstar.report.text import counts
 from nstar.spec.writing import dump_document
 from nstar.status import Status
@@ -19,13 +20,6 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
     "Cache-Control": "no-store",
 }
-_TEMPLATES = Environment(
-    loader=PackageLoader("nstar_api"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 
 router = APIRouter(include_in_schema=False)
 
@@ -35,20 +29,17 @@ def overview(store: TheStore, sweep: str | None = None, offset: Offset = 0) -> H
     health = store.health()
     view: dict[str, object] = {"figures": None}
     if health["database"].up:
-        sweeps, total = store.sweeps(limit=PAGE, offset=offset)
         chosen = _chosen(store, sweep)
         view = {
             "figures": store.figures(),
-            "sweeps": sweeps,
-            "total": total,
+            "sweeps": store.sweeps(limit=PAGE, offset=offset),
             "chosen": chosen,
             "results": chosen and store.results(chosen.id),
             "history": chosen and store.events(chosen.id)[-8:],
         }
-    page = _TEMPLATES.get_template("overview.html").render(
+    page = template("nstar_api", "overview.html").render(
         view,
         health=health,
-        wording=wording,
         counts=counts,
         offset=offset,
         page=PAGE,
@@ -61,9 +52,7 @@ def overview(store: TheStore, sweep: str | None = None, offset: Offset = 0) -> H
 def _chosen(store: Store, sweep_id: str | None) -> Status | None:
     """The sweep that was asked for, or else the newest that runs, or else the newest."""
     if sweep_id:
-        try:
+        with suppress(NotFoundError):
             return store.status(sweep_id)
-        except NotFoundError:
-            pass
-    newest = store.sweeps(limit=1, state="running")[0] or store.sweeps(limit=1)[0]
+    newest = store.sweeps(limit=1, state="running").items or store.sweeps(limit=1).items
     return newest[0] if newest else None

@@ -66,9 +66,8 @@ def list_sweeps(
     state: SweepState | None = None,
 ) -> SweepPage:
     """A page of sweeps, newest first."""
-    found, total = store.sweeps(limit=limit, offset=offset, state=state)
-    items = tuple(linked(status, request) for status in found)
-    return SweepPage(items=items, total=total, limit=limit, offset=offset)
+    page = store.sweeps(limit=limit, offset=offset, state=state)
+    return page.model_copy(update={"items": tuple(linked(s, request) for s in page.items)})
 
 
 @router.get("/sweeps/{id}", responses=responses(404))

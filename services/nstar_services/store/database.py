@@ -133,20 +133,12 @@ class Database:
                 time.sleep(pause)
 
     def any_rows(self, table: Table) -> bool:
-        """False if the table is surely empty. It goes straight to the driver, for speed."""
+        """False if the table is surely empty. It opens no transaction of its own, for speed."""
         try:
-            pooled = self.engine.raw_connection()
-        except (exc.SQLAlchemyError, self.engine.dialect.loaded_dbapi.Error):
+            with self.engine.connect() as connection:
+                return bool(connection.exec_driver_sql(f"SELECT 1 FROM {table.name} LIMIT 1").all())
+        except exc.SQLAlchemyError:
             return True  # the caller's next transaction reports the fault
-        try:
-            cursor = pooled.cursor()
-            cursor.execute(f"SELECT 1 FROM {table.name} LIMIT 1")
-            return bool(cursor.fetchall())
-        except self.engine.dialect.loaded_dbapi.Error:
-            pooled.invalidate()
-            return True
-        finally:
-            pooled.close()
 
     def unavailable(self, cause: BaseException | None) -> UnavailableError:
         reason = str(cause).strip().partition("\n")[0]

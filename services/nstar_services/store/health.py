@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, Row, bindparam, delete, func, select
 
 from nstar.errors import UnavailableError
 from nstar.status import Component
@@ -89,25 +90,15 @@ def take_lock(connection: Connection, name: str, holder: str, seconds: float) ->
     return connection.scalar(take.returning(locks.c.name)) is not None
 
 
-_FRESH = select(heartbeats).where(heartbeats.c.expires_at >= Now())
-_WORKERS = _FRESH.where(heartbeats.c.component == "workers")
+_FRESH = select(heartbeats).where(
+    heartbeats.c.component == bindparam("component"), heartbeats.c.expires_at >= Now()
+)
 
 
-def dispatching(connection: Connection) -> Component | None:
-    """What a live dispatcher says of its workers, if there is one."""
-    row = connection.execute(_WORKERS).first()
-    return (
-        None if row is None or _known_dead(row.process) else Component(up=row.up, detail=row.detail)
-    )
-
-
-def components(connection: Connection) -> dict[str, Component]:
-    silent = {name: Component(up=False, detail=why) for name, why in _SILENT.items()}
-    return silent | {
-        row.component: Component(up=row.up, detail=row.detail)
-        for row in connection.execute(_FRESH)
-        if not _known_dead(row.process)
-    }
+def heartbeat(connection: Connection, component: str) -> Row[Any] | None:
+    """What a live process last said of a component."""
+    row = connection.execute(_FRESH, {"component": component}).first()
+    return None if row is None or _known_dead(row.process) else row
 
 
 class Liveness(Transactional):
@@ -144,18 +135,24 @@ class Liveness(Transactional):
         beat = upsert(connection.dialect.name, heartbeats).values(component=component, **values)
         connection.execute(beat.on_conflict_do_update(index_elements=["component"], set_=values))
 
-    def has_dispatcher(self) -> bool:
+    @reads
+    def has_dispatcher(self, connection: Connection) -> bool:
         """Whether one leads, with or without workers."""
-        return self.database.run(dispatching, write=False) is not None
+        return heartbeat(connection, "workers") is not None
 
     def health(self) -> dict[str, Component]:
         """``database``, ``workers`` and ``mlflow``. It answers even when the database does not."""
         try:
-            return {"database": Component(up=True), **self.database.run(components, write=False)}
+            return {"database": Component(up=True)} | {part: self._part(part) for part in _SILENT}
         except UnavailableError as error:
             unknown = Component(up=False, detail="unknown while the database is down")
             down = Component(up=False, detail=str(error))
             return {"database": down, **dict.fromkeys(_SILENT, unknown)}
+
+    @reads
+    def _part(self, connection: Connection, name: str) -> Component:
+        beat = heartbeat(connection, name)
+        return Component(up=bool(beat and beat.up), detail=beat.detail if beat else _SILENT[name])
 
     @reads
     def figures(self, connection: Connection) -> ServiceStats:
@@ -166,8 +163,7 @@ class Liveness(Transactional):
         held = select(func.count(leases.c.job), func.count(leases.c.job.distinct()))
         running, jobs = connection.execute(held).one()
         behind = select(func.count()).where(sweeps.c.revision != sweeps.c.exported_revision)
-        beat = connection.execute(_WORKERS).first()
-        cluster = beat.figures if beat and not _known_dead(beat.process) else {}
+        cluster = beat.figures if (beat := heartbeat(connection, "workers")) else {}
         return ServiceStats(
             sweeps={row["state"]: row["sweeps"] for row in rows},
             trials={kind: int(sum(row[kind] for row in rows)) for kind in kinds}

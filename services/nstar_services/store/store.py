@@ -1,8 +1,9 @@
 """The store, put together."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, Row, select, update
 
 from nstar.settings import Settings
 from nstar_services.store.database import Database, database_url, put, reads, writes
@@ -12,6 +13,12 @@ from nstar_services.store.migrations import migrate
 from nstar_services.store.results import SweepResults
 from nstar_services.store.schema import publications, sweeps
 from nstar_services.store.sweeps import Sweeps
+
+_UNEXPORTED = (
+    select(sweeps.c["id", "revision", "state", "mlflow_link"])
+    .where(sweeps.c.revision != sweeps.c.exported_revision)
+    .order_by(sweeps.c.number)
+)
 
 
 class Store(Sweeps, SweepResults, Liveness, Maintenance):
@@ -38,19 +45,22 @@ class Store(Sweeps, SweepResults, Liveness, Maintenance):
         self.close()
 
     @reads
-    def unexported(self, connection: Connection) -> list[tuple[str, int]]:
-        """The id and revision of each sweep that has changed since its export, oldest first."""
-        behind = sweeps.c.revision != sweeps.c.exported_revision
-        query = select(sweeps.c.id, sweeps.c.revision).where(behind).order_by(sweeps.c.number)
-        return [(row.id, row.revision) for row in connection.execute(query)]
+    def unexported(self, connection: Connection) -> dict[str, Row[Any]]:
+        """By id, the sweeps that have changed since their export, oldest first."""
+        return {row.id: row for row in connection.execute(_UNEXPORTED)}
 
     @writes
     def mark_exported(
-        self, connection: Connection, sweep_id: str, *, revision: int, trials: int, link: str
+        self, connection: Connection, sweep_id: str, *, revision: int, trials: int
     ) -> None:
         """Note that MLflow shows this revision, with so many finished trials."""
-        exported = {"exported_revision": revision, "exported_trials": trials, "mlflow_link": link}
+        exported = {"exported_revision": revision, "exported_trials": trials}
         connection.execute(update(sweeps).where(sweeps.c.id == sweep_id).values(exported))
+
+    @reads
+    def mlflow_links(self, connection: Connection) -> Sequence[Row[Any]]:
+        linked = select(sweeps.c.id, sweeps.c.mlflow_link).where(sweeps.c.mlflow_link != "")
+        return connection.execute(linked).all()
 
     @writes
     def set_mlflow_link(self, connection: Connection, sweep_id: str, link: str) -> None:

@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, case, delete, func, insert, select, update
 
 from nstar.errors import ConflictError, NotFoundError
 from nstar.spec.sweep import SweepSpec
-from nstar.status import ENDED, Component, Event, Links, Status, SweepState, TrialCounts
+from nstar.status import ENDED, Event, Links, Status, SweepPage, SweepState, TrialCounts
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
-from nstar_services.store.health import NO_DISPATCHER, dispatching
+from nstar_services.store.health import NO_DISPATCHER, heartbeat
 from nstar_services.store.schema import documents, events, inbox, members, sweeps
 
 ACTIVE = ("queued", "running")
@@ -51,11 +51,11 @@ def _time(seconds: float) -> datetime:
 
 
 def statuses(connection: Connection, rows: Sequence[Row[Any]]) -> list[Status]:
-    workers = dispatching(connection) if any(row.state in ACTIVE for row in rows) else None
+    workers = heartbeat(connection, "workers") if any(row.state in ACTIVE for row in rows) else None
     return [_status(row, workers) for row in rows]
 
 
-def _waiting_for(row: Row[Any], workers: Component | None) -> str | None:
+def _waiting_for(row: Row[Any], workers: Row[Any] | None) -> str | None:
     if row.state not in ACTIVE:
         return None
     if workers is None:
@@ -64,7 +64,7 @@ def _waiting_for(row: Row[Any], workers: Component | None) -> str | None:
     return row.waiting_for or (unseen if workers.up else workers.detail)
 
 
-def _status(row: Row[Any], workers: Component | None) -> Status:
+def _status(row: Row[Any], workers: Row[Any] | None) -> Status:
     exported = row.revision == row.exported_revision
     return Status(
         id=row.id,
@@ -102,9 +102,14 @@ def _move(connection: Connection, row: Row[Any], kind: str, message: str, **valu
     return _announce(connection, connection.execute(change).one(), kind, message)
 
 
-def _refuse_if_ended(row: Row[Any], verb: str) -> None:
+def _steer(connection: Connection, sweep_id: str, verb: str, message: str, **values: Any) -> Status:
+    """Cancel, pause or resume a sweep, unless that is how it stands."""
+    row = find(connection, sweep_id, lock=True)
+    if verb == ("resumed" if row.state in ACTIVE else row.state):
+        return statuses(connection, [row])[0]
     if row.state in ENDED:
         raise ConflictError(f"Sweep {row.id} has ended ({row.state}), so it cannot be {verb}.")
+    return _move(connection, row, verb, message, **values)
 
 
 class Sweeps(Transactional):
@@ -149,13 +154,14 @@ class Sweeps(Transactional):
         limit: int = 100,
         offset: int = 0,
         state: SweepState | None = None,
-    ) -> tuple[list[Status], int]:
+    ) -> SweepPage:
         """A page of sweeps, newest first, and how many there are in all."""
         chosen = [] if state is None else [sweeps.c.state == state]
         page = select(sweeps).where(*chosen).order_by(sweeps.c.number.desc())
         rows = connection.execute(page.limit(bounded(limit)).offset(bounded(offset))).all()
         total = connection.execute(select(func.count()).select_from(sweeps).where(*chosen))
-        return statuses(connection, rows), total.scalar_one()
+        items = tuple(statuses(connection, rows))
+        return SweepPage(items=items, total=total.scalar_one(), limit=limit, offset=offset)
 
     @reads
     def spec(self, connection: Connection, sweep_id: str) -> SweepSpec:
@@ -170,29 +176,18 @@ class Sweeps(Transactional):
 
     @writes
     def cancel(self, connection: Connection, sweep_id: str) -> Status:
-        row = find(connection, sweep_id, lock=True)
-        if row.state == "cancelled":
-            return _status(row, None)
-        _refuse_if_ended(row, "cancelled")
         ended = {"state": "cancelled", "pending": 0, "ended_at": Now()}
-        return _move(connection, row, "cancelled", "Cancelled. Finished trials are kept.", **ended)
+        message = "Cancelled. Finished trials are kept."
+        return _steer(connection, sweep_id, "cancelled", message, **ended)
 
     @writes
     def pause(self, connection: Connection, sweep_id: str) -> Status:
-        row = find(connection, sweep_id, lock=True)
-        if row.state == "paused":
-            return _status(row, None)
-        _refuse_if_ended(row, "paused")
-        return _move(connection, row, "paused", "Paused.", state="paused")
+        return _steer(connection, sweep_id, "paused", "Paused.", state="paused")
 
     @writes
     def resume(self, connection: Connection, sweep_id: str) -> Status:
-        row = find(connection, sweep_id, lock=True)
-        if row.state in ACTIVE:
-            return statuses(connection, [row])[0]
-        _refuse_if_ended(row, "resumed")
-        state = "queued" if row.started_at is None else "running"
-        return _move(connection, row, "resumed", "Resumed.", state=state)
+        state = case((sweeps.c.started_at.is_(None), "queued"), else_="running")
+        return _steer(connection, sweep_id, "resumed", "Resumed.", state=state)
 
     @writes
     def retry(self, connection: Connection, sweep_id: str) -> Status:

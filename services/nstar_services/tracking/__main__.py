@@ -38,12 +38,10 @@ def main() -> int:
             backend.open(Location.of(settings))
             # It shares the cores with training. No signal is caught: an export may be cut anywhere.
             os.nice(5)
-            from nstar_services.tracking.exporter import export_until_closed
+            from nstar_services.tracking.exporter import Exporter
 
             only = _named() if options.named else None
-            export_until_closed(
-                settings, backend, only=only, ui_url=options.ui, watch_ui=options.watch
-            )
+            Exporter(settings, backend, only=only, ui_url=options.ui, watch_ui=options.watch).run()
     except NstarError as error:
         print(error, file=sys.stderr)
         return error.exit_code

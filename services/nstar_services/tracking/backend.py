@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Experiment
 
-_PROXY = "mlflow-artifacts:/"
+PROXY = "mlflow-artifacts:/"
 """Artifacts under this prefix are served by whichever MLflow server runs on the store."""
 
 
@@ -56,32 +56,6 @@ def configure() -> None:
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-
-
-def server_app(location: Location) -> Any:
-    """MLflow's server as an ASGI application: one process, where `mlflow server` is sixteen."""
-    configure()
-    # MLflow's server reads these as it is imported; `mlflow server` sets them the same way.
-    os.environ.update(
-        _MLFLOW_SERVER_FILE_STORE=location.uri,
-        _MLFLOW_SERVER_REGISTRY_STORE=location.uri,
-        _MLFLOW_SERVER_ARTIFACT_ROOT=_PROXY,
-        _MLFLOW_SERVER_ARTIFACT_DESTINATION=location.artifacts.as_uri(),
-        _MLFLOW_SERVER_SERVE_ARTIFACTS="true",
-        _MLFLOW_SGI_NAME="uvicorn",
-        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-    )
-    if location.public_url:
-        public = urlsplit(location.public_url)
-        hosts = ["localhost", "localhost:*", "127.0.0.1", "127.0.0.1:*", "[[]::1]:*", public.netloc]
-        origin = f"{public.scheme}://{public.netloc}"
-        os.environ.setdefault("MLFLOW_SERVER_ALLOWED_HOSTS", ",".join(hosts))
-        os.environ.setdefault("MLFLOW_SERVER_CORS_ALLOWED_ORIGINS", origin)
-    if location.embedded:
-        embedded.prepare(location)
-    from mlflow.server.fastapi_app import app
-
-    return app
 
 
 class Backend:
@@ -126,7 +100,7 @@ class Backend:
 
     def _artifact_location(self) -> str | None:
         if self._location.embedded:
-            return f"{_PROXY}nstar"
+            return f"{PROXY}nstar"
         # MLflow's default for a bare database is `mlruns` in the working directory.
         bare_database = not self._location.remote and "sql" in urlsplit(self._location.uri).scheme
         return self._location.artifacts.as_uri() if bare_database else None
@@ -176,8 +150,8 @@ class Backend:
         return [Point(key, m.step, m.value, m.timestamp) for m in metrics]
 
     def upload(self, run: StoredRun, files: Mapping[str, bytes]) -> None:
-        if not self._location.remote and run.artifact_uri.startswith(_PROXY):
-            _write(self._location.artifacts / run.artifact_uri.removeprefix(_PROXY), files)
+        if not self._location.remote and run.artifact_uri.startswith(PROXY):
+            _write(self._location.artifacts / run.artifact_uri.removeprefix(PROXY), files)
             return
         with tempfile.TemporaryDirectory(prefix="nstar-artifacts-") as folder:
             _write(Path(folder), files)

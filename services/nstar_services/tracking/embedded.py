@@ -76,7 +76,7 @@ def _create_from_models(path: Path, draft: sqlite3.Connection) -> None:
 
 
 def _rebuild(stored: Path, path: Path, draft: sqlite3.Connection) -> None:
-    """Migrations find constraints by name, so the rows first move to tables that migrations made."""
+    """Migrations find constraints by name, so the rows move to tables that migrations made."""
     from mlflow.store.tracking.dbmodels.initial_models import Base
     from sqlalchemy import NullPool, create_engine
 
@@ -97,9 +97,12 @@ def _tables(database: sqlite3.Connection) -> list[str]:
 
 def _alembic(path: Path, action: str, revision: str) -> None:
     from alembic import command
-    from mlflow.store.db.utils import _get_alembic_config
+    from alembic.config import Config
 
-    getattr(command, action)(_get_alembic_config(sqlite_uri(path)), revision)
+    config = Config()
+    config.set_main_option("script_location", "mlflow.store:db_migrations")
+    config.set_main_option("sqlalchemy.url", sqlite_uri(path).replace("%", "%%"))
+    getattr(command, action)(config, revision)
 
 
 def defer_syncs() -> None:

@@ -14,8 +14,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel
-
 from nstar.estimates import ArmResults, BaseResults, Curve, Estimate, Threshold
 from nstar.report import Study
 from nstar.report.content import median_trace
@@ -38,9 +36,9 @@ _RUN_STATUS = {
 _NOTE = "mlflow.note.content"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    """What the database holds of a sweep."""
+@dataclass
+class Layout:
+    """Made from what the database holds of a sweep."""
 
     status: Status
     spec: SweepSpec
@@ -51,29 +49,22 @@ class Snapshot:
     files: Callable[[], Mapping[str, bytes]] | None = None
     """Makes the study's files."""
 
-
-def sweep_run(snapshot: Snapshot) -> Run:
-    return _Layout(snapshot).sweep()
-
-
-class _Layout:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._status, self._spec = snapshot, snapshot.status, snapshot.spec
+    def __post_init__(self) -> None:
         # Times come from the database, so that logging a point again changes nothing.
-        self._started = _milliseconds(self._status.created_at)
+        self._started = _milliseconds(self.status.created_at)
         self._ended = None
         self._failed: set[tuple[str, float]] = set()
-        if (study := snapshot.study) is not None:
-            self._ended = _milliseconds(self._status.ended_at or self._status.created_at)
-            failed = study.table[study.table["state"] == "failed"]
+        if self.study is not None:
+            self._ended = _milliseconds(self.status.ended_at or self.status.created_at)
+            failed = self.study.table[self.study.table["state"] == "failed"]
             self._failed = set(zip(failed["arm"], failed["x"], strict=True))
 
     def sweep(self) -> Run:
-        study, results = self._snapshot.study, self._snapshot.results
+        study, results = self.study, self.results
         arms = {}
         if results is not None:
-            arms = {label: results.arms.get(label, ArmResults()) for label in self._spec.arms}
-        tags: dict[str, str] = {"nstar.state": self._status.state}
+            arms = {label: results.arms.get(label, ArmResults()) for label in self.spec.arms}
+        tags: dict[str, str] = {"nstar.state": self.status.state}
         scalars: list[Point] = []
         if study is not None:
             for label, arm in arms.items():
@@ -81,19 +72,19 @@ class _Layout:
                     scalars += self._scalar(f"exponent/{names.key(label)}", arm.exponent.value)
             codes = {warning.code for arm in arms.values() for warning in arm.warnings}
             notes = [f"{label}: {line}" for label, arm in arms.items() for line in _caveats(arm)]
-            faults = [f"Fault: {fault.message}" for fault in self._status.faults]
+            faults = [f"Fault: {fault.message}" for fault in self.status.faults]
             tags |= {
                 "nstar.metric": study.results.metric,
                 "nstar.warnings": ", ".join(sorted(codes)),
-                _NOTE: _note([*faults, *self._status.notices, *notes]),
+                _NOTE: _note([*faults, *self.status.notices, *notes]),
             }
         return self._run(
-            self._spec.name,
+            self.spec.name,
             failed=True,
             tags=tags,
-            params=_params(self._spec, without={"name", "arms", "priority"}),
+            params=_params(self.spec.model_dump(mode="json", exclude={"name", "arms", "priority"})),
             scalars=tuple(scalars),
-            files=self._snapshot.files,
+            files=self.files,
             children=tuple(self._arm(label, arm) for label, arm in arms.items()),
         )
 
@@ -122,18 +113,18 @@ class _Layout:
             label,
             failed=bool(failed_at) or not arm.curves,
             tags=tags,
-            params=_params(self._spec.arms[label]),
+            params=_params(self.spec.arms[label].model_dump(mode="json")),
             curves=tuple(dict.fromkeys(curves)),
             scalars=tuple(scalars),
             children=tuple(
                 self._arm_at(label, x, curves_at.get(x), thresholds.get(x))
-                for x in self._spec.values_of(label)
+                for x in self.spec.values_of(label)
                 if x in curves_at or x in failed_at
             ),
         )
 
     def _arm_at(self, label: str, x: float, curve: Curve | None, at: Threshold | None) -> Run:
-        spec, study = self._spec, self._snapshot.study
+        spec, study = self.spec, self.study
         d = str(spec.d_of(label, x))
         tags = {ARM_TAG: label, D_TAG: d} | ({X_TAG: str(x)} if spec.axis else {})
         curves = list(self._curve(curve)) if curve else []
@@ -147,7 +138,8 @@ class _Layout:
                     curves += self._points(step, {"trace/loss": loss, "trace/norm": norm})
                 files = partial(_trace_file, cell.n, traces)
         _, model, training = spec.resolved(label, x)
-        params = {"d": d} | _params({"model": model, "training": training})
+        params = {"d": d} | _params(model.model_dump(mode="json"), "model.")
+        params |= _params(training.model_dump(mode="json"), "training.")
         return self._run(
             f"{label} {spec.axis_name}={x}",
             failed=(label, x) in self._failed,
@@ -159,19 +151,19 @@ class _Layout:
 
     def _at_x(self, label: str, x: float, values: Mapping[str, float | None]) -> list[Point]:
         """A step is a whole number: x if every x is one, and otherwise x's rank, from 1."""
-        xs = self._spec.values_of(label)
+        xs = self.spec.values_of(label)
         step = int(x) if all(x == int(x) for x in xs) else xs.index(x) + 1
-        return self._points(step, {**values, "x": x if self._spec.axis else None})
+        return self._points(step, {**values, "x": x if self.spec.axis else None})
 
     def _run(self, name: str, *, failed: bool, tags: Mapping[str, str], **content: Any) -> Run:
         """``failed`` says whether this run has a share in the sweep's failure, if it failed."""
-        status = _RUN_STATUS[self._status.state]
+        status = _RUN_STATUS[self.status.state]
         return Run(
             name=names.name(name),
-            status="FINISHED" if self._status.state == "partial" and not failed else status,
+            status="FINISHED" if self.status.state == "partial" and not failed else status,
             started=self._started,
             ended=self._ended,
-            tags={SWEEP_TAG: self._status.id} | {k: names.value(v) for k, v in tags.items() if v},
+            tags={SWEEP_TAG: self.status.id} | {k: names.value(v) for k, v in tags.items() if v},
             **content,
         )
 
@@ -184,7 +176,7 @@ class _Layout:
             "param_norm": curve.param_norm,
         }
         for i, n in enumerate(curve.n):
-            if self._ended is not None or curve.seeds[i] == self._spec.seeds:
+            if self._ended is not None or curve.seeds[i] == self.spec.seeds:
                 values = {key: column[i] for key, column in columns.items()}
                 yield from self._points(n, values | {"diverged_seeds": curve.diverged[i] or None})
 
@@ -221,21 +213,15 @@ def _note(lines: list[str]) -> str:
     return "\n\n".join(line.translate(escapes) for line in lines)
 
 
-def _params(
-    sections: BaseModel | Mapping[str, BaseModel], *, without: set[str] | None = None
-) -> dict[str, str]:
-    if isinstance(sections, BaseModel):
-        return dict(_flat("", sections.model_dump(mode="json", exclude=without)))
-    return dict(_flat("", {name: part.model_dump(mode="json") for name, part in sections.items()}))
-
-
-def _flat(prefix: str, content: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _params(content: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    params = {}
     for name, value in content.items():
         if isinstance(value, dict):
-            yield from _flat(f"{prefix}{name}.", value)
+            params |= _params(value, f"{prefix}{name}.")
         elif value is not None:
             text = value if isinstance(value, str) else json.dumps(value)
-            yield names.key(prefix + name), names.value(text)
+            params[names.key(prefix + name)] = names.value(text)
+    return params
 
 
 def _trace_file(n: int, traces: Mapping[int, Trace]) -> dict[str, bytes]:

@@ -38,10 +38,10 @@ class ExporterThread(RestartedThread):
             super().ensure_running()
 
     def _export(self, stopping: threading.Event) -> None:
-        from nstar_services.tracking.exporter import export_until_closed
+        from nstar_services.tracking.exporter import Exporter
 
         if backend := self._backend:
-            export_until_closed(self._settings, backend, only=self._named, ui_url=self._ui_url)
+            Exporter(self._settings, backend, only=self._named, ui_url=self._ui_url).run()
 
     def stop(self, seconds: float | None = 1) -> None:
         """The wait is for it to give up its turn."""

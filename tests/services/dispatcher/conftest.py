@@ -21,7 +21,7 @@ def service(tmp_path_factory, executor):
 @pytest.fixture
 def lab(service):
     yield service
-    for status in service.store.sweeps(limit=1000)[0]:
+    for status in service.store.sweeps(limit=1000).items:
         if not status.ended:
             service.store.cancel(status.id)
     assert service.command.process.poll() is None, service.command.log

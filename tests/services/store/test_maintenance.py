@@ -34,7 +34,7 @@ def test_a_backup_restores_into_either_database(store, queue, tmp_path, target, 
             assert restored.events(sweep) == store.events(sweep)
             pd.testing.assert_frame_equal(new.table, old.table)
         newest = restored.submit(spec_of()).id
-        assert [status.id for status in restored.sweeps()[0]] == [newest, *ids[::-1]]
+        assert [status.id for status in restored.sweeps().items] == [newest, *ids[::-1]]
 
 
 def test_neither_backup_nor_restore_overwrites(store, tmp_path):

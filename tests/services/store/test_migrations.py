@@ -59,7 +59,7 @@ def first_release(settings, tmp_path):
 
 def assert_reads_as(release, store):
     expected = json.loads(release.with_suffix("").with_suffix(".json").read_text())
-    assert {s.id: facts(store.study(s.id)) for s in store.sweeps()[0]} == expected
+    assert {s.id: facts(store.study(s.id)) for s in store.sweeps().items} == expected
 
 
 def test_migrations_keep_the_rows_and_give_the_schema_of_a_new_database(first_release, settings):
@@ -101,7 +101,7 @@ def test_stored_engines_that_are_gone_become_module(first_release, settings):
             spec = replace(spec, '"engine":"auto"', '"engine":"triton"')"""
         connection.execute(text(edit), {"placement": json.dumps(placement)})
     with Store.open(settings) as store:
-        (queued,), _ = store.sweeps(state="queued")
+        (queued,) = store.sweeps(state="queued").items
         stored = Queue(store.database, "reader").load(queued.id)
     assert {arm.training.engine for arm in stored.spec.arms.values()} == {"module"}
     assert stored.placement["engines"] == {"0/8/1": ["cuda", "module"]}
@@ -163,7 +163,11 @@ def test_migrations_that_are_killed_are_undone_and_finished_by_the_next_start(
     monkeypatch.setattr(migrations, "FOLDER", folder)
     with Store.open(settings) as upgraded:
         assert upgraded.database.run(migrations.stored_revision, write=False) == "9000"
-        assert {s.name for s in upgraded.sweeps()[0]} == {"succeeded+", "partial+", "separation+"}
+        assert {s.name for s in upgraded.sweeps().items} == {
+            "succeeded+",
+            "partial+",
+            "separation+",
+        }
         assert_reads_as(RELEASES[0], upgraded)
 
 

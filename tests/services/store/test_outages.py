@@ -43,7 +43,7 @@ def test_a_commit_that_is_cut_off_counts_once(store, queue, postgres, monkeypatc
 
     cut_next_commit()
     sweep = store.submit(spec_of()).id
-    assert [status.id for status in store.sweeps()[0]] == [sweep]
+    assert [status.id for status in store.sweeps().items] == [sweep]
 
     job, header = job_of(spec_of()), queue.load(sweep).header
     cut_next_commit()

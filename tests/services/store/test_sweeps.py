@@ -21,7 +21,7 @@ def test_a_submitted_sweep_outlives_its_connection(store, settings):
 def test_one_idempotency_key_gives_one_sweep_even_at_once(store):
     with ThreadPoolExecutor(8) as threads:
         ids = set(threads.map(lambda _: store.submit(spec_of(), idempotency_key="k").id, range(8)))
-    assert len(ids) == store.sweeps()[1] == 1
+    assert len(ids) == store.sweeps().total == 1
     with pytest.raises(ConflictError, match="another spec"):
         store.submit(spec_of(seeds=4), idempotency_key="k")
     assert store.submit(spec_of(), idempotency_key="other").id not in ids
@@ -30,10 +30,11 @@ def test_one_idempotency_key_gives_one_sweep_even_at_once(store):
 def test_sweeps_are_paged_newest_first(store):
     ids = [store.submit(spec_of()).id for _ in range(5)]
     store.pause(ids[1])
-    page, total = store.sweeps(limit=2, offset=1)
-    assert ([status.id for status in page], total) == ([ids[3], ids[2]], 5)
-    assert [status.id for status in store.sweeps(state="paused")[0]] == [ids[1]]
-    assert store.sweeps(limit=10**30, offset=10**30) == ([], 5)
+    page = store.sweeps(limit=2, offset=1)
+    assert ([status.id for status in page.items], page.total) == ([ids[3], ids[2]], 5)
+    assert [status.id for status in store.sweeps(state="paused").items] == [ids[1]]
+    beyond = store.sweeps(limit=10**30, offset=10**30)
+    assert (beyond.items, beyond.total) == ((), 5)
 
 
 @pytest.mark.parametrize("sweep_id", ["nothing", "", "a\0b", "\ud800"], ids=ascii)
@@ -84,16 +85,17 @@ def test_a_sweep_is_not_deleted_while_mlflow_shows_it_running(store):
     store.cancel(sweep)
     with pytest.raises(ConflictError, match="MLflow"):
         store.delete(sweep, wait_seconds=0)
-    store.mark_exported(sweep, revision=store.unexported()[0][1], trials=0, link="http://mlflow")
+    store.mark_exported(sweep, revision=store.unexported()[sweep].revision, trials=0)
     store.delete(sweep)
-    assert store.sweeps() == ([], 0)
+    assert store.sweeps().total == 0
 
 
 def test_the_backlog_lasts_until_the_latest_revision_is_exported(store, queue):
     sweep = fill(store, queue, spec_of(), finish=False)
-    [(_, revision)] = store.unexported()
+    revision = store.unexported()[sweep].revision
+    store.set_mlflow_link(sweep, "http://mlflow/run")
     assert store.status(sweep).mlflow_backlog == 27
-    store.mark_exported(sweep, revision=revision, trials=27, link="http://mlflow/run")
-    assert (store.unexported(), store.status(sweep).mlflow_backlog) == ([], 0)
+    store.mark_exported(sweep, revision=revision, trials=27)
+    assert (store.unexported(), store.status(sweep).mlflow_backlog) == ({}, 0)
     assert store.cancel(sweep).mlflow_backlog == 1
     assert store.status(sweep).links.mlflow == "http://mlflow/run"

@@ -44,7 +44,7 @@ def main():
         fill(store, queue, spec_of(name="partial", root_seed=1), failing=[16])
         queue.claim("unfinished", job_of(spec_of(root_seed=2)))
         store.submit(SweepSpec.load("examples/separation.yaml"), idempotency_key="key")
-        expected = {status.id: facts(store.study(status.id)) for status in store.sweeps()[0]}
+        expected = {status.id: facts(store.study(status.id)) for status in store.sweeps().items}
         store.close()
         stored = gzip.compress((Path(home) / "nstar.db").read_bytes(), mtime=0)
     folder = Path(__file__).parent

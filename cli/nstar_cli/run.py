@@ -1,6 +1,5 @@
 """`nstar run`: what `nstar.run` does, and then the results on stdout and the files in a folder."""
 
-import gc
 import os
 import signal
 from contextlib import closing
@@ -26,7 +25,6 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and the cores have work
-    gc.set_threshold(100_000)  # most of what this process allocates is modules, and lasts
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     folder = out and writable_folder(out)
     require_disk(settings)
@@ -45,5 +43,4 @@ def run(
             if session.flush() and (link := store.status(sweep.id).links.mlflow):
                 served = settings.mlflow_tracking_uri or live_service(settings)
                 say(f"MLflow: {link}" + ("" if served else " (start it with `nstar ui`)"))
-    gc.freeze()  # or the exit walks every module
     raise typer.Exit(0 if sweep.status.state == "succeeded" else 1)

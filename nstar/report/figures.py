@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from nstar.estimates import ArmResults, BaseResults
+from nstar.estimates import BaseResults, Curve, Threshold
 from nstar.report import wording
 from nstar.report.canvas import Sheet, arm_name, prior_notes, styled
 from nstar.report.chart import Point, PowerLaw, Series, chart
@@ -107,41 +107,29 @@ def _gains(content: Content) -> Sheet | None:
 
 
 def _errors(content: Content) -> Sheet | None:
-    results = content.results
+    results, target = content.results, content.results.target_error
 
-    def lines(arm: ArmResults) -> list[Line]:
-        return [
-            Line(
-                at=curve.x,
-                x=curve.n,
-                y=curve.test_error,
-                band=(curve.test_error_q25, curve.test_error_q75),
-                star=None if threshold.censored else (threshold.n, results.target_error),
-            )
-            for curve, threshold in zip(arm.curves, arm.thresholds, strict=True)
-        ]
+    def line(curve: Curve, at: Threshold) -> Line:
+        band = curve.test_error_q25, curve.test_error_q75
+        star = None if at.censored else (at.n, target)
+        return Line(at=curve.x, x=curve.n, y=curve.test_error, band=band, star=star)
 
     key = f"Lines: the {results.statistic} over seeds. Bands: quartiles. Dashed: the target."
-    by_arm = {label: lines(arm) for label, arm in results.arms.items()}
     quantity = wording.metric_name(results)
-    return panels(results, by_arm, quantity, f"{key} Rings: n*.", level=results.target_error)
+    return panels(results, _lines(results, line), quantity, f"{key} Rings: n*.", level=target)
 
 
 def _norms(content: Content) -> Sheet | None:
-    def lines(arm: ArmResults) -> list[Line]:
-        return [
-            Line(
-                at=curve.x,
-                x=curve.n,
-                y=curve.param_norm,
-                star=(at.n, at.param_norm) if at.param_norm and not at.censored else None,
-            )
-            for curve, at in zip(arm.curves, arm.thresholds, strict=True)
-        ]
+    def line(curve: Curve, at: Threshold) -> Line:
+        star = (at.n, at.param_norm) if at.param_norm and not at.censored else None
+        return Line(at=curve.x, x=curve.n, y=curve.param_norm, star=star)
 
-    by_arm = {label: lines(arm) for label, arm in content.results.arms.items()}
     key = "Lines: the median over seeds. Rings: n*."
-    return panels(content.results, by_arm, "parameter norm", key)
+    return panels(content.results, _lines(content.results, line), "parameter norm", key)
+
+
+def _lines(results: BaseResults, line: Callable[[Curve, Threshold], Line]) -> dict[str, list[Line]]:
+    return {name: list(map(line, arm.curves, arm.thresholds)) for name, arm in results.arms.items()}
 
 
 def _training(content: Content) -> Sheet | None:

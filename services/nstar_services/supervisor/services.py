@@ -181,7 +181,7 @@ def _own_address(head: str | None) -> str:
 
 def _mlflow_children(settings: Settings, host: str, port: int, announce: Announce) -> list[Child]:
     server = module("nstar_services.tracking.server", "--host", host, "--port", str(port))
-    exporter = module("nstar_services.tracking", "--watch", f"--ui={local_url(host, port)}")
+    exporter = module("nstar_services.tracking", f"--ui={local_url(host, port)}")
     return [
         Child("mlflow", server, settings, announce=announce),
         Child("exporter", exporter, settings, announce=announce),

@@ -24,7 +24,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--named", action="store_true", help="only sweeps whose id comes on stdin")
     parser.add_argument("--ui", metavar="URL", help="where nstar serves the UI, for links")
-    parser.add_argument("--watch", action="store_true", help="MLflow is up only if that UI answers")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("nstar_services").setLevel(logging.INFO)
@@ -41,7 +40,7 @@ def main() -> int:
             from nstar_services.tracking.exporter import Exporter
 
             only = _named() if options.named else None
-            Exporter(settings, backend, only=only, ui_url=options.ui, watch_ui=options.watch).run()
+            Exporter(settings, backend, only=only, ui_url=options.ui).run()
     except NstarError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -46,7 +46,7 @@ class _Attempt(NamedTuple):
 class Exporter:
     """``only`` limits it to those sweeps. ``ui_url`` is where nstar serves the UI, if it does.
 
-    With ``watch_ui``, MLflow counts as up only while that UI answers.
+    For the exporter of all sweeps, MLflow counts as up only while that UI answers.
     """
 
     def __init__(
@@ -54,12 +54,11 @@ class Exporter:
         settings: Settings,
         backend: BackendProcess,
         *,
-        only: Container[str] | None = None,
-        ui_url: str | None = None,
-        watch_ui: bool = False,
+        only: Container[str] | None,
+        ui_url: str | None,
     ) -> None:
         self._store = Store.open(settings, durable=False)
-        self._only, self._server = only, ui_url if watch_ui else None
+        self._only, self._server = only, ui_url if only is None else None
         self._location = backend.location
         self._ui_url = self._location.ui_url(ui_url)
         self._lease_seconds = settings.lease_seconds
@@ -118,7 +117,8 @@ class Exporter:
         if status.trials.pending:  # there will be new figures to draw
             self._drawing.submit(import_module, "nstar.report.figures")
         experiment = self._backend.experiment(names.name(status.name))
-        link = self._link(experiment)
+        route = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
+        link = f"{self._ui_url}{route}" if self._ui_url else ""
         if link != status.links.mlflow:
             self._store.set_mlflow_link(sweep_id, link)
         mirror(self._backend, experiment, runs)
@@ -183,10 +183,6 @@ class Exporter:
                 yield True
         finally:
             self._store.release(_LOCK, self._holder)
-
-    def _link(self, experiment: str) -> str:
-        route = f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
-        return f"{self._ui_url}{route}" if self._ui_url else ""
 
     def _relink(self) -> None:
         """The UI may be at another address than when the links were written."""

@@ -15,7 +15,7 @@ from nstar_services.store.schema import publications, sweeps
 from nstar_services.store.sweeps import Sweeps
 
 _UNEXPORTED = (
-    select(sweeps.c["id", "revision", "state", "mlflow_link"])
+    select(sweeps.c.id, sweeps.c.revision, sweeps.c.state, sweeps.c.mlflow_link)
     .where(sweeps.c.revision != sweeps.c.exported_revision)
     .order_by(sweeps.c.number)
 )
@@ -45,7 +45,7 @@ class Store(Sweeps, SweepResults, Liveness, Maintenance):
         self.close()
 
     @reads
-    def unexported(self, connection: Connection) -> dict[str, Row[Any]]:
+    def unexported(self, connection: Connection) -> dict[str, Row[*tuple[Any, ...]]]:
         """By id, the sweeps that have changed since their export, oldest first."""
         return {row.id: row for row in connection.execute(_UNEXPORTED)}
 
@@ -58,7 +58,7 @@ class Store(Sweeps, SweepResults, Liveness, Maintenance):
         connection.execute(update(sweeps).where(sweeps.c.id == sweep_id).values(exported))
 
     @reads
-    def mlflow_links(self, connection: Connection) -> Sequence[Row[Any]]:
+    def mlflow_links(self, connection: Connection) -> Sequence[Row[str, str]]:
         linked = select(sweeps.c.id, sweeps.c.mlflow_link).where(sweeps.c.mlflow_link != "")
         return connection.execute(linked).all()
 

@@ -57,14 +57,15 @@ def prepare(location: Location) -> None:
 
 def _create_from_models(path: Path, draft: sqlite3.Connection) -> None:
     """In a tenth of the time of the migrations, but with other names for its constraints."""
-    from mlflow.store.db.utils import Base
+    import mlflow.store.db.utils  # noqa: F401 - it registers every model
+    from mlflow.store.db.base_sql_model import Base
     from sqlalchemy.dialects import sqlite
     from sqlalchemy.schema import CreateIndex, CreateTable
 
     script: list[Any] = []
     for table in Base.metadata.tables.values():
         # The models have a foreign key and indexes that SQLite refuses, and no migration makes.
-        keys = [] if table.name == "input_tags" else None
+        keys = () if table.name == "input_tags" else None
         script.append(CreateTable(table, include_foreign_key_constraints=keys))
         script += [CreateIndex(index) for index in table.indexes if index.expressions]
     tables = ";".join(str(part.compile(dialect=sqlite.dialect())) for part in script)

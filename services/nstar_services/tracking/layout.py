@@ -214,7 +214,7 @@ def _note(lines: list[str]) -> str:
 
 
 def _params(content: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    params = {}
+    params: dict[str, str] = {}
     for name, value in content.items():
         if isinstance(value, dict):
             params |= _params(value, f"{prefix}{name}.")

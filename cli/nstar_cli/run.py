@@ -19,7 +19,7 @@ def run(
 ) -> None:
     """Run one sweep to its end. Trials that were run before are not run again."""
     from nstar_services.run import run_to_end
-    from nstar_services.supervisor.claims import live_service, require_disk
+    from nstar_services.supervisor.claims import live_service
     from nstar_services.supervisor.session import Session
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -27,7 +27,6 @@ def run(
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and the cores have work
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     folder = out and writable_folder(out)
-    require_disk(settings)
     with closing(Session(settings, command=True)) as session:
         sweep, interrupted = run_to_end(spec, settings, session)
         from nstar.report.files import files

@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
-
-from filelock import BaseFileLock, FileLock, Timeout
 
 from nstar.errors import DataFileError, NotFoundError, Problem
 from nstar.plans import Plan, make_plan
@@ -20,7 +18,7 @@ from nstar.spec.sweep import Arm, SweepSpec
 from nstar_services.executors import machine
 from nstar_services.plugins import on_offer, publish_here
 from nstar_services.store import Store
-from nstar_services.supervisor.claims import live_service
+from nstar_services.supervisor.claims import holder_of, live_service, locked
 
 DATA_FOLDER = "data folder"
 """Under this name the API publishes its folder, for commands that hand it a sweep."""
@@ -100,39 +98,21 @@ def attended(sweep: Admitted, store: Store, settings: Settings) -> Iterator[str]
     taken up, so that it is not left running for ever. A locked file marks each attended sweep.
     """
     folder = settings.home / "attended"
-    folder.mkdir(exist_ok=True)
-    with FileLock(folder / "choosing"):
-        marks = sorted(folder.glob("*.sweep"))
-        orphans = (lock for mark in marks if (lock := _orphan(mark, sweep.spec, store)))
-        if (lock := next(orphans, None)) is None:
-            sweep_id = store.submit(sweep.spec, notices=sweep.notices).id
-            lock = FileLock(folder / f"{sweep_id}.sweep")
-            lock.acquire()
-    mark = Path(lock.lock_file)
-    try:
-        yield mark.stem
-    finally:
-        lock.release()
-        mark.touch()  # removed by the next look, if the sweep has ended
+    with locked(folder / "choosing"):
+        sweep_id = _orphan(folder, sweep.spec, store)
+        sweep_id = sweep_id or store.submit(sweep.spec, notices=sweep.notices).id
+        mark = locked(folder / f"{sweep_id}.sweep")
+    with mark:
+        yield sweep_id
 
 
-def _orphan(mark: Path, spec: SweepSpec, store: Store) -> BaseFileLock | None:
-    """The held lock of the marked sweep, if it is unattended, unfinished and of this spec."""
-    lock = FileLock(mark)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        return None
-    try:
-        unfinished = not store.status(mark.stem).ended
-    except NotFoundError:
-        unfinished = False
-    if unfinished and store.spec(mark.stem) == spec:
-        store.resume(mark.stem)
-        return lock
-    lock.release()
-    if unfinished:
-        mark.touch()
-    else:
-        mark.unlink(missing_ok=True)
+def _orphan(folder: Path, spec: SweepSpec, store: Store) -> str | None:
+    """A marked sweep of this spec that is unattended and unfinished. Spent marks are removed."""
+    for mark in sorted(mark for mark in folder.glob("*.sweep") if holder_of(mark) is None):
+        with suppress(NotFoundError):
+            if not store.status(mark.stem).ended:
+                if store.spec(mark.stem) == spec:
+                    return store.resume(mark.stem).id
+                continue
+        mark.unlink()
     return None

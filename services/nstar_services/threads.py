@@ -9,25 +9,25 @@ from typing import Any, TypeVar
 R = TypeVar("R")
 
 
-class SerialThread:
+class SerialThread(threading.Thread):
     """A `ThreadPoolExecutor` refuses work once the main thread has ended, and is waited for."""
 
     def __init__(self, name: str) -> None:
-        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self.thread.start()
+        super().__init__(name=name, daemon=True)
+        self._work: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.start()
 
     def submit(self, work: Callable[[], R]) -> Future[R]:
         future: Future[R] = Future()
-        self._queue.put((work, future))
+        self._work.put((work, future))
         return future
 
     def shutdown(self) -> None:
         """The thread ends after the work that it has."""
-        self._queue.put(None)
+        self._work.put(None)
 
-    def _serve(self) -> None:
-        for work, future in iter(self._queue.get, None):
+    def run(self) -> None:
+        for work, future in iter(self._work.get, None):
             try:
                 future.set_result(work())
             except Exception as error:

@@ -12,6 +12,7 @@ import nstar
 from nstar.errors import InputError, NotFoundError
 from nstar_services.dispatcher.loop import Dispatcher
 from tests.support.lab import PROBE, Probe
+from tests.support.plugins import write
 from tests.support.sweeps import tiny_spec, write_spec
 
 LINEAR = {"linear": {"model": {"kind": "linear"}}}
@@ -129,3 +130,17 @@ def test_a_home_that_was_deleted_between_runs_starts_afresh(tmp_path, monkeypatc
     (tmp_path / "home").rename(tmp_path / "old")
     shutil.rmtree(tmp_path / "old", ignore_errors=True)
     assert nstar.run(tiny_spec(arms=LINEAR)).status.trials.cached == 0
+
+
+def test_a_module_beside_the_program_comes_before_an_installed_one(tmp_path, monkeypatch):
+    plugin = """
+        @nstar.model("beside")
+        def beside(d) -> "BaseEstimator":
+            return __import__("tabnanny").make()
+    """
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "tabnanny.py").write_text("from sklearn.linear_model import Ridge as make")
+    monkeypatch.syspath_prepend(tmp_path / "mine")
+    monkeypatch.setenv("NSTAR_PLUGINS", str(write(tmp_path, plugin)))
+    sweep = nstar.run(tiny_spec(arms={"beside": {"model": {"kind": "beside"}}}, dims=[8]))
+    assert sweep.status.state == "succeeded"

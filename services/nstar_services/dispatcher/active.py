@@ -187,7 +187,7 @@ class ActiveSweeps:
             if outcome.recipe is None or outcome.recipe.key != curve.recipe.key:
                 self._unwatch(curve)
             sweep.prepared(curve, outcome.recipe)
-        else:
+        elif outcome.cause is not Cause.WITHDRAWN:
             # An exception here is about the set-up, and would only come again.
             certain = outcome.cause is Cause.ERROR
             curve.preparation_strikes += outcome.cause.strike
@@ -215,11 +215,12 @@ class ActiveSweeps:
             self._reload(gainers)  # the commit's reply was lost; the database knows best
 
     def _release(self, task: Assignment, job: Job, failure: Failure) -> None:
-        attempts = self._attempts[job.recipe.key]
-        spent = attempts.strike(job.trials, failure.cause, self.max_attempts)
         self._queue.release(task.token, strike=failure.cause.strike, limit=self.max_attempts)
         if failure.cause is not Cause.WITHDRAWN:
-            self.give_up(task, spent, failure)
+            attempts = self._attempts[job.recipe.key]
+            self.give_up(
+                task, attempts.strike(job.trials, failure.cause, self.max_attempts), failure
+            )
 
     def give_up(self, task: Assignment, spent: list[Trial], failure: Failure) -> None:
         """Report a task's failure, and fail the spent trials and those that have no hope."""
@@ -234,8 +235,6 @@ class ActiveSweeps:
     def _report(
         self, sweep: ActiveSweep, curve: ActiveCurve, failure: Failure, *, final: bool
     ) -> None:
-        if failure.cause is Cause.WITHDRAWN:
-            return
         then = "Trials have failed." if final else "Trying again."
         where = f"{curve.arm} at {sweep.spec.axis_name}={curve.x}"
         sweep.note(failure.cause.value, f"{where}: {failure.message.rstrip('.')}. {then}")

@@ -17,22 +17,19 @@ from nstar_services.threads import SerialThread
 log = logging.getLogger(__name__)
 
 
-class Finisher:
+class Finisher(SerialThread):
     def __init__(self, store: Store, queue: Queue) -> None:
+        super().__init__("nstar finisher")
         self._store, self._queue = store, queue
-        self._thread = SerialThread("nstar finisher")
         self._unchecked: list[Future[None]] = []
 
     def warm_up(self) -> None:
         """Load the statistics now, and not while a user waits for the first results."""
         for module in ("nstar.trial_table", "nstar.analysis"):
-            self._thread.submit(partial(import_module, module))
+            self.submit(partial(import_module, module))
 
     def finish(self, header: Header) -> None:
-        self._unchecked.append(self._thread.submit(partial(self._finish, header)))
-
-    def close(self) -> None:
-        self._thread.shutdown()
+        self._unchecked.append(self.submit(partial(self._finish, header)))
 
     def check(self) -> None:
         """Raise what stopped the thread from ending a sweep."""

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import count
 
 from nstar.errors import UnavailableError
@@ -65,7 +65,8 @@ def dispatch(
         log.info("Took the lead.")
         if only is None:
             Watcher(store, settings).start()
-        dispatcher = stack.enter_context(closing(Dispatcher(settings, store, lead, executor, only)))
+        dispatcher = Dispatcher(settings, store, lead, executor, only)
+        stack.callback(dispatcher.finisher.shutdown)
         while not stopping.is_set():
             dispatcher.turn()
             if dispatcher.idle and state() in (*ENDED, "paused"):
@@ -85,8 +86,8 @@ class Dispatcher:
     ) -> None:
         self._lead, self._executor, self._only = lead, executor, only
         self._queue = Queue(store.database, lead.holder)
-        self._finisher = Finisher(store, self._queue)
-        self._active = ActiveSweeps(self._queue, self._finisher, max_attempts=settings.max_attempts)
+        self.finisher = Finisher(store, self._queue)
+        self._active = ActiveSweeps(self._queue, self.finisher, max_attempts=settings.max_attempts)
         self._pool = WorkerPool(executor, store, settings)
         self._scheduler = Scheduler(self._active, self._pool, settings)
         self._reviewed = self._tried_connecting = -math.inf
@@ -121,22 +122,19 @@ class Dispatcher:
             self._review()
         active.settle()
 
-    def close(self) -> None:
-        self._finisher.close()
-
     def _review(self) -> None:
-        self._finisher.check()
+        self.finisher.check()
         self._scheduler.review()
         for task, failure in self._pool.enforce():
             self._active.end(task, failure)
         demand = self._scheduler.demand()
-        if not self._executor.connected and (demand or self._active.unplaced or not self._only):
+        needed = demand or self._active.unplaced or not self._only or self._executor.connected
+        if needed and not self._executor.connected:
             self._connect()
         if self._executor.connected:
             self._pool.resize(demand)
             if self._only and not self._executor.can_grow:
                 self._refuse_the_impossible()
-        needed = self._executor.connected or demand or self._active.unplaced or not self._only
         fault, nodes = self._pool.fault() if needed else None, self._executor.nodes
         self._lead.report(
             PoolHealth(
@@ -173,5 +171,5 @@ class Dispatcher:
         else:
             if not self._only and not self._executor.can_grow:
                 self._pool.resize({0.0: WARM_WORKERS})
-            self._finisher.warm_up()
+            self.finisher.warm_up()
         self._tried_connecting = time.monotonic()

@@ -51,12 +51,9 @@ class Attempts:
 
     def strike(self, trials: Iterable[Trial], cause: Cause, limit: float) -> list[Trial]:
         """Count a fault against the trials, and return those that have had their last chance."""
-        if not cause.strike:
-            return []
         struck = {trial: self.strikes.get(trial, 0.0) + cause.strike for trial in trials}
         self.strikes.update(struck)
-        self.clear(spent := [trial for trial, strikes in struck.items() if strikes >= limit])
-        return spent
+        return [trial for trial, strikes in struck.items() if strikes >= limit]
 
     def suspects(self, free: dict[int, int], limit: float) -> list[Trial]:
         """The next job among trials that have failed before, if any is free.

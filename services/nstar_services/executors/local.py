@@ -22,12 +22,11 @@ class LocalWorker:
         self.device, self.share = device, share
         self._parent = parent
         self._processes = SlotProcesses(parent, environment, gpus=device)
-        self._serial = SerialThread("nstar worker")
-        self.thread = self._serial.thread
+        self.thread = SerialThread("nstar worker")
         """It lives for as long as any of the worker's processes."""
 
     def greet(self) -> Future[Greeting]:
-        return self._serial.submit(
+        return self.thread.submit(
             lambda: Greeting(
                 host=socket.gethostname(),
                 pid=self._parent.pid,
@@ -38,12 +37,12 @@ class LocalWorker:
         )
 
     def send(self, request: WorkerRequest) -> Future[bytes]:
-        return self._serial.submit(lambda: self._processes.answer(request))
+        return self.thread.submit(lambda: self._processes.answer(request))
 
     def stop(self) -> None:
         self._processes.kill()
-        self._serial.submit(self._processes.close)
-        self._serial.shutdown()
+        self.thread.submit(self._processes.close)
+        self.thread.shutdown()
 
 
 class LocalExecutor(Executor):

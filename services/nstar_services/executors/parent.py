@@ -77,7 +77,7 @@ def _work(requests: Connection, lifeline: Connection) -> None:
         os.environ.update(environment)
         with suppress(OSError):
             os.chdir(folder)
-        sys.path += [path for path in paths if path not in sys.path]
+        sys.path[:] = dict.fromkeys([*paths, *sys.path])
         while True:
             requests.send_bytes(answer(requests.recv_bytes()))
 

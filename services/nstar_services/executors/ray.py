@@ -114,7 +114,7 @@ class RayExecutor(Executor):
         self.outage = "Ray is starting"
         self._settings, self._on_lost = settings, on_lost
         self._closing = threading.Event()
-        self._folder: Path | None = None
+        self._link = settings.home / "ray" / f"session-{os.getpid()}"
         self._vital: list[psutil.Process] = []
 
     def gpus(self) -> float | None:
@@ -132,40 +132,36 @@ class RayExecutor(Executor):
         guard_ray(self._settings, embedded=local)
         import ray
 
+        self._ray = ray
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         handler = signal.getsignal(signal.SIGTERM)
         try:
             (self._join if self.address else self._start)(quiet)
         finally:
             signal.signal(signal.SIGTERM, handler)  # Ray puts its own in
-        self._ray = ray
         self._actor: Any = ray.remote(_actor_class())
         self._survey()
         self.connected = True
-        threading.Thread(target=self._watch, name="survey", daemon=True).start()
+        for watch in (self._watch_nodes, self._watch_head):  # a survey blocks if the head is gone
+            threading.Thread(target=watch, daemon=True).start()
 
     def _join(self, options: dict[str, Any]) -> None:
-        import ray
-
         try:
-            ray.init(self.address, **options)
-        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
-            ray.shutdown()
+            self._ray.init(self.address, **options)
+        except (ConnectionError, RuntimeError, self._ray.exceptions.RayError) as error:
+            self._ray.shutdown()
             reason = str(error).strip().partition("\n")[0]
             raise UnavailableError(f"cannot join Ray at {self.address}: {reason}") from error
 
     def _start(self, options: dict[str, Any]) -> None:
-        import ray
-
         os.environ.update(_LEAN | WORKER_VARIABLES)
-        self._folder = _session_folder(self._settings.home / "ray")
-        ray.init(
+        self._ray.init(
             "local",
             num_cpus=self._settings.workers or machine.workers(),
             include_dashboard=False,
             object_store_memory=80 * 2**20,
             _memory=machine.memory(),
-            _temp_dir=str(self._folder),
+            _temp_dir=str(_session_folder(self._link)),
             **options,
         )
         children = psutil.Process().children()
@@ -187,9 +183,7 @@ class RayExecutor(Executor):
             if node["Alive"]
         )
 
-    def _watch(self) -> None:
-        # Apart from the survey, which blocks when the head is gone.
-        threading.Thread(target=self._watch_head, name="head", daemon=True).start()
+    def _watch_nodes(self) -> None:
         while not self._closing.wait(_SURVEY_SECONDS):
             try:
                 self._survey()
@@ -221,7 +215,7 @@ class RayExecutor(Executor):
     def close(self) -> None:
         """Leave no process behind. Ray itself ends the workers of a driver that has gone."""
         self._closing.set()
-        if self._folder is None:
+        if not self._link.is_symlink():  # no Ray was started
             return
         # An embedded Ray holds nothing worth the seconds that its own shutdown takes.
         family = psutil.Process().children(recursive=True)
@@ -231,7 +225,7 @@ class RayExecutor(Executor):
         deadline = time.monotonic() + 3
         while any(map(_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        _remove_session(self._settings.home / "ray" / f"session-{os.getpid()}")
+        _remove_session(self._link)
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -241,15 +235,14 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def _session_folder(home: Path) -> Path:
+def _session_folder(own_link: Path) -> Path:
     """A folder for Ray's sockets and logs, linked from the home so that none is left for good."""
-    for link in home.glob("session-*"):
-        pid = int(link.name.partition("-")[2])
-        if pid == os.getpid() or not psutil.pid_exists(pid):
+    for link in own_link.parent.glob("session-*"):
+        if link == own_link or not psutil.pid_exists(int(link.name.partition("-")[2])):
             _remove_session(link)
     short = len(tempfile.gettempdir()) < 25  # the path of a socket has room for 43 bytes of it
     folder = Path(tempfile.mkdtemp(prefix="nstar-ray-", dir=None if short else "/tmp"))
-    (home / f"session-{os.getpid()}").symlink_to(folder)
+    own_link.symlink_to(folder)
     return folder
 
 

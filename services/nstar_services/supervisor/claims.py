@@ -3,13 +3,13 @@
 import errno
 import fcntl
 import hashlib
-import ipaddress
 import os
 import shutil
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Literal
 
 from nstar.errors import InputError, UnavailableError
@@ -24,11 +24,7 @@ _LEAST_FREE_BYTES = 8 * 2**20
 def local_url(host: str, port: int) -> str:
     """The URL at which this machine reaches a server that listens on ``host``."""
     host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
-    try:
-        bracketed = ipaddress.ip_address(host).version == 6
-    except ValueError:
-        bracketed = False
-    return f"http://[{host}]:{port}" if bracketed else f"http://{host}:{port}"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def require_port(host: str, port: int, *, option: str) -> None:
@@ -60,18 +56,34 @@ def require_disk(settings: Settings) -> None:
         )
 
 
+def appending(path: Path) -> IO[bytes]:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        return path.open("ab")
+    except OSError as error:
+        raise UnavailableError(f"Cannot write to {path}: {error.strerror}.") from None
+
+
+def locked(path: Path) -> IO[bytes]:
+    """Wait for the file's lock, which is held until the file is closed."""
+    fcntl.flock(file := appending(path), fcntl.LOCK_EX)
+    return file
+
+
+def holder_of(path: Path) -> list[str] | None:
+    """The words in a file that is locked, and None if it is not."""
+    with suppress(OSError), path.open("rb") as file:
+        return None if _lock(file, fcntl.LOCK_SH) else file.read().decode().split()
+    return None
+
+
 @contextmanager
 def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
     """Be the one process in this role, and say where it listens.
 
     The claim is a lock, which the system drops with its holder, so none is ever stale.
     """
-    path = settings.home / f"{role}.lock"
-    try:
-        file = path.open("a+")
-    except OSError as error:
-        raise UnavailableError(f"Cannot write to {path}: {error.strerror}.") from None
-    with file:
+    with appending(settings.home / f"{role}.lock") as file:
         deadline = time.monotonic() + 0.5  # a reader holds the lock for an instant
         while not _lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
@@ -81,14 +93,14 @@ def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
                 )
             time.sleep(0.02)
         file.truncate(0)
-        file.write(f"{url} {_database_mark(settings)} {os.getpid()}\n")
+        file.write(f"{url} {_database_mark(settings)} {os.getpid()}\n".encode())
         file.flush()
         yield
 
 
 def claimed_url(settings: Settings, role: Role) -> str | None:
     """Where the live holder of the role listens, if there is one."""
-    return next(iter(_live_claim(settings, role)), None)
+    return next(iter(holder_of(settings.home / f"{role}.lock") or ()), None)
 
 
 def live_service(settings: Settings) -> str | None:
@@ -98,23 +110,15 @@ def live_service(settings: Settings) -> str | None:
 
 def service_on_same_database(settings: Settings) -> str | None:
     """The URL of the live service, if it would see a sweep that these settings submit."""
-    words = _live_claim(settings, "serve")
+    words = holder_of(settings.home / "serve.lock") or []
     return words[0] if _database_mark(settings) in words else None
-
-
-def _live_claim(settings: Settings, role: Role) -> list[str]:
-    try:
-        with (settings.home / f"{role}.lock").open() as file:
-            return [] if _lock(file, fcntl.LOCK_SH) else file.read().split()
-    except OSError:
-        return []
 
 
 def _database_mark(settings: Settings) -> str:
     return hashlib.sha256(without_logins(settings.database_url or "").encode()).hexdigest()[:16]
 
 
-def _lock(file: IO[str], kind: int) -> bool:
+def _lock(file: IO[bytes], kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:

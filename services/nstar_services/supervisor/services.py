@@ -5,9 +5,8 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from nstar.errors import InputError, UnavailableError
@@ -26,6 +25,7 @@ from nstar_services.supervisor.claims import (
 from nstar_services.tracking.location import Location
 
 _LOOPBACK = "127.0.0.1"
+_DISPATCHER, _EXPORTER = module("nstar_services.dispatcher"), module("nstar_services.tracking")
 
 
 def serve(
@@ -44,26 +44,20 @@ def serve(
     """
     require_disk(settings)
     api_url, mlflow_url = local_url(host, port), local_url(mlflow_host, mlflow_port)
-    child = partial(Child, settings=settings, announce=announce)
     location = Location.of(settings)
     with ExitStack() as claims:
         claims.enter_context(claim(settings, "serve", api_url))
         require_port(host, port, option="--port")
-        children = [
-            child("api", api_command),
-            child("dispatcher", module("nstar_services.dispatcher")),
-        ]
+        commands = {"api": api_command, "dispatcher": _DISPATCHER, "exporter": _EXPORTER}
         on_ready = {api_url: lambda: announce(f"API: {settings.public_url or api_url}")}
-        if location.remote:
-            children.append(child("exporter", module("nstar_services.tracking")))
-        else:
+        if not location.remote:
             if port == mlflow_port:
                 raise InputError(f"--port and --mlflow-port must differ; both are {port}.")
             claims.enter_context(claim(settings, "ui", mlflow_url))
             require_port(mlflow_host, mlflow_port, option="--mlflow-port")
-            children += _mlflow_children(settings, mlflow_host, mlflow_port, announce)
+            commands |= _mlflow(mlflow_host, mlflow_port)
             on_ready[mlflow_url] = lambda: announce(f"MLflow: {location.ui_url(mlflow_url)}")
-        _supervise(settings, children, announce, on_ready)
+        _supervise(settings, commands, announce, on_ready)
 
 
 def ui(settings: Settings, *, port: int, announce: Announce, on_ready: Announce) -> None:
@@ -83,10 +77,8 @@ def ui(settings: Settings, *, port: int, announce: Announce, on_ready: Announce)
     url = local_url(_LOOPBACK, port)
     with claim(settings, "ui", url):
         require_port(_LOOPBACK, port, option="--port")
-        children = _mlflow_children(settings, _LOOPBACK, port, announce)
-        _supervise(
-            settings, children, announce, {url: lambda: on_ready(location.ui_url(url) or url)}
-        )
+        ready = {url: lambda: on_ready(location.ui_url(url) or url)}
+        _supervise(settings, _mlflow(_LOOPBACK, port), announce, ready)
 
 
 def node(
@@ -117,7 +109,6 @@ def node(
     ip = given.node_ip_address or _own_address(None if head else given.address)
     start = ["start", "--block", "--log-color=false", f"--node-ip-address={ip}"]
     start += [f"--num-cpus={machine.workers()}"]  # one in `ray_args` comes later, and wins
-    child = partial(Child, announce=announce)
     if head:
         require_port(ip, given.port, option="--port")
         settings = settings.model_copy(update={"ray_address": f"{ip}:{given.port}"})
@@ -128,30 +119,26 @@ def node(
         announce(f"Other nodes join with: nstar node --address {settings.ray_address}")
     else:
         start += [f"--address={given.address}"]
-    children = [child("ray", module("ray.scripts.scripts", *start, *ray_args), settings)]
+    commands = {"ray": module("ray.scripts.scripts", *start, *ray_args)}
     if head and dispatcher:
-        children += [
-            child("dispatcher", module("nstar_services.dispatcher"), settings),
-            child("exporter", module("nstar_services.tracking"), settings),
-        ]
-    _supervise(settings, children, announce, {})
+        commands |= {"dispatcher": _DISPATCHER, "exporter": _EXPORTER}
+    _supervise(settings, commands, announce, {})
 
 
 def _catch_up(settings: Settings, announce: Announce) -> None:
     """Export what earlier runs left behind, for `NSTAR_FLUSH_SECONDS` at most."""
     from nstar_services.store import Store
 
-    exporter = Child("exporter", module("nstar_services.tracking"), settings, announce=announce)
+    def caught_up() -> bool:
+        if (behind := store.unexported()) and time.monotonic() > deadline:
+            raise UnavailableError(
+                f"MLflow is still behind; see {settings.home}/logs/exporter.log."
+            )
+        return not behind
+
     deadline = time.monotonic() + settings.flush_seconds
-    with Store.open(settings) as store, _stop_signals() as received:
-        try:
-            while store.unexported() and not received:
-                if time.monotonic() > deadline:
-                    raise UnavailableError(f"MLflow is still behind; see {exporter.log_path}.")
-                exporter.ensure_running()
-                time.sleep(0.2)
-        finally:
-            exporter.stop()
+    with Store.open(settings) as store:
+        _supervise(settings, {"exporter": _EXPORTER}, announce, {}, until=caught_up)
 
 
 def _require_ray_token() -> None:
@@ -179,61 +166,50 @@ def _own_address(head: str | None) -> str:
         ) from None
 
 
-def _mlflow_children(settings: Settings, host: str, port: int, announce: Announce) -> list[Child]:
-    server = module("nstar_services.tracking.server", "--host", host, "--port", str(port))
-    exporter = module("nstar_services.tracking", f"--ui={local_url(host, port)}")
-    return [
-        Child("mlflow", server, settings, announce=announce),
-        Child("exporter", exporter, settings, announce=announce),
-    ]
+def _mlflow(host: str, port: int) -> dict[str, list[str]]:
+    return {
+        "mlflow": module("nstar_services.tracking.server", "--host", host, "--port", str(port)),
+        "exporter": [*_EXPORTER, f"--ui={local_url(host, port)}"],
+    }
 
 
 def _supervise(
     settings: Settings,
-    children: Sequence[Child],
+    commands: Mapping[str, Sequence[str]],
     announce: Announce,
     on_ready: Mapping[str, Callable[[], None]],
+    until: Callable[[], bool] = lambda: False,
 ) -> None:
-    awaited = dict(on_ready)
-    full = False
-    with _stop_signals() as received:
-        try:
-            while not received:
-                for child in children:
-                    child.ensure_running()
-                for url in [url for url in awaited if _listening(url)]:
-                    awaited.pop(url)()
-                try:
-                    require_disk(settings)
-                    full = False
-                except UnavailableError as error:
-                    if not full:
-                        announce(str(error))
-                    full = True
-                time.sleep(0.1)
-        finally:
-            stop(children)
-
-
-def _listening(url: str) -> bool:
-    address = urlsplit(url)
-    try:
-        socket.create_connection((address.hostname, address.port or 80), timeout=1).close()
-    except OSError:
-        return False
-    return True
-
-
-@contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """Collect the signals that ask for a stop, so that none cuts the clean-up short."""
+    """Signals that ask for a stop are only noted, so that none cuts the clean-up short."""
+    children = [Child(name, commands[name], settings, announce=announce) for name in commands]
+    awaited, full = dict(on_ready), False
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
-    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with ExitStack() as stack:
+        for number in numbers:
+            before = signal.signal(number, lambda number, _: received.append(number))
+            stack.callback(signal.signal, number, before)
+        stack.callback(stop, children)
+        while not (received or until()):
+            for child in children:
+                child.ensure_running()
+            for url in list(awaited):
+                if _listening(url):
+                    awaited.pop(url)()
+            try:
+                require_disk(settings)
+                full = False
+            except UnavailableError as error:
+                if not full:
+                    announce(str(error))
+                full = True
+            time.sleep(0.1)
+
+
+def _listening(url: str) -> bool:
+    address = urlsplit(url)
+    with suppress(OSError), socket.create_connection((address.hostname, address.port or 80), 1):
+        return True
+    return False

@@ -13,12 +13,12 @@ from multiprocessing.util import Finalize
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from nstar.errors import NotFoundError, NstarError, UnavailableError
+from nstar.errors import NotFoundError, NstarError
 from nstar.settings import Settings
 from nstar_services.executors.processes import WarmParent
 from nstar_services.restarts import MOST_FAILURES
+from nstar_services.supervisor import claims
 from nstar_services.supervisor.children import Child, module
-from nstar_services.supervisor.claims import claimed_url, require_disk, service_on_same_database
 from nstar_services.tracking.thread import ExporterThread
 
 if TYPE_CHECKING:
@@ -41,22 +41,18 @@ class Session:
     """
 
     def __init__(self, settings: Settings, *, command: bool = False) -> None:
+        claims.require_disk(settings)
         self.command, self.users = command, 0
         self.flush_seconds = settings.flush_seconds
         self._settings = settings
         self._unflushed: list[str] = []
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
-        log = settings.home / "logs" / "workers.log"
-        try:
-            log.parent.mkdir(exist_ok=True)
-            self._log = log.open("ab")
-        except OSError as error:
-            raise UnavailableError(f"Cannot write to {log}: {error.strerror}.") from None
+        self._log = claims.appending(settings.home / "logs" / "workers.log")
         if self._log.tell() > _LOG_BYTES:
             self._log.truncate(0)
         self.parent = WarmParent(self._log)
-        ui = claimed_url(settings, "ui")
+        ui = claims.claimed_url(settings, "ui")
         exporter = module("nstar_services.tracking", "--named", f"--ui={ui or ''}")
         self._exporter = (
             ExporterThread(settings, ui, self._log)
@@ -82,7 +78,7 @@ class Session:
     def ensure_exporting(self) -> None:
         """Keep the exporter running, for as long as no service does its work."""
         with self._lock:
-            if service_on_same_database(self._settings):
+            if claims.service_on_same_database(self._settings):
                 self._exporter.stop()
             else:
                 self._exporter.ensure_running()
@@ -105,7 +101,7 @@ class Session:
                     announced = True
                     why = self._trouble(store) or ""
                     _say(f"Waiting up to {self.flush_seconds:g} s for MLflow. {why}".strip())
-                require_disk(self._settings)
+                claims.require_disk(self._settings)
                 self.ensure_exporting()
                 time.sleep(0.02)
         return True
@@ -147,7 +143,7 @@ class Session:
 @contextmanager
 def session_for(settings: Settings) -> Iterator[Session]:
     """This process's session on that home, database and MLflow. Any other that is idle closes."""
-    require_disk(settings)
+    claims.require_disk(settings)
     with _LOCK:
         session = next((s for s in _SESSIONS if s.serves(settings)), None) or Session(settings)
         for other in _SESSIONS - {session}:

@@ -28,6 +28,7 @@ def run(
     settings = settings_with(plugins=plugins, data_dir=data_dir)
     folder = out and writable_folder(out)
     with closing(Session(settings, command=True)) as session:
+        session.expect(spec)
         sweep, interrupted = run_to_end(spec, settings, session)
         from nstar.report.files import files
         from nstar.report.text import results_view

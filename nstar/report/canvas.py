@@ -99,14 +99,10 @@ class Sheet(Figure):
         content = file.getvalue()
         return content[content.index(b"<svg") :] if format == "svg" else content
 
-    def outline_text(self, *, but_plain: bool) -> None:
-        """From now on, draw letters as shapes, which cannot be selected.
-
-        Each font that a PDF embeds takes as long as a whole figure. Plain text needs only one.
-        """
+    def outline_text(self) -> None:
+        """From now on, draw letters as shapes: to embed a font takes as long as two figures."""
         for text in self.findobj(Text):
-            if not (but_plain and text.get_fontweight() == "normal" and text.get_text().isascii()):
-                text.set_path_effects([patheffects.Normal()])
+            text.set_path_effects([patheffects.Normal()])
 
     def _repr_svg_(self) -> str:
         return self.saved("svg").decode()

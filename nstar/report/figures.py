@@ -26,7 +26,7 @@ def saved(content: Content, wanted: Sequence[File]) -> dict[File, bytes]:
     for name, format in sorted(wanted, key=lambda file: file[1] == "pdf"):
         if (sheet := sheets[name]) is not None:
             if format == "pdf":
-                sheet.outline_text(but_plain=name == "n_star")
+                sheet.outline_text()
             files[name, format] = sheet.saved(format)
     return files
 

@@ -25,7 +25,7 @@ def test_normal_draws_are_normal_and_independent():
 
 
 def test_separation_is_the_clipped_product_of_two_sums():
-    x, y = separation.source(Separation(kind="separation", truncation=2), **PLACE).test(200)
+    x, y = separation.separation(Separation(kind="separation", truncation=2), **PLACE).test(200)
     for row, label in zip(x.astype(float), y, strict=True):
         q1, q2 = (sum(row[i] ** 2 - row[i + 1] ** 2 for i in range(s, s + 8, 2)) for s in (0, 8))
         assert label == pytest.approx(min(2, max(-2, q1 * q2 / 16)), abs=1e-5)
@@ -33,9 +33,9 @@ def test_separation_is_the_clipped_product_of_two_sums():
 
 
 SOURCES = [
-    (separation.source, Separation(kind="separation", noise=0.5)),
+    (separation.separation, Separation(kind="separation", noise=0.5)),
     *(
-        (sparse.source, Sparse(kind="sparse", function=f, coordinates=c, noise=0.5))
+        (sparse.sparse, Sparse(kind="sparse", function=f, coordinates=c, noise=0.5))
         for f in get_args(SparseFunction)
         for c in ((3,), (0, "random", -1))
     ),
@@ -66,7 +66,7 @@ def test_training_sets_nest_and_only_they_are_noisy(source, task):
 
 def test_sparse_reads_the_named_coordinates():
     task = Sparse(kind="sparse", coordinates=(3, "middle", -2))
-    x, y = sparse.source(task, **PLACE).test(100)
+    x, y = sparse.sparse(task, **PLACE).test(100)
     product = np.prod(x[:, [3, 8, 14]] / 12**0.5 + 0.5, axis=1)
     np.testing.assert_allclose(y, (product - 1 / 8) / (1 / 27 - 1 / 64) ** 0.5, atol=1e-5)
 

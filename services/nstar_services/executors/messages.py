@@ -13,7 +13,6 @@ NETWORK_MODULES = (*WORKER_MODULES, "nstar_workers.learner.modules")
 _OF_ENGINE = {
     "module": ["torch._dynamo"],  # torch.optim imports it on first use
     "estimator": ["sklearn.base"],
-    "cholesky": ["nstar_workers.kernels.regression"],
 }
 
 

@@ -47,6 +47,13 @@ class WarmParent:
         with self._lock:
             return self._ensure_running()[0].pid
 
+    def preload(self, *modules: str) -> None:
+        """Have it import these, without waiting. The worker that it then forks ends at once."""
+        (ours, requests), (theirs, lifeline) = Pipe(), Pipe()
+        with ours, requests, theirs, lifeline:
+            theirs.send(modules)
+            self.fork([requests.fileno(), lifeline.fileno()])
+
     def fork(self, descriptors: list[int]) -> None:
         with self._lock:
             socket.send_fds(self._ensure_running()[1], [b"."], descriptors)

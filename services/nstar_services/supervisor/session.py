@@ -3,6 +3,7 @@
 This module is light, so that the exporter can start while its caller still imports the rest.
 """
 
+import hashlib
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nstar.errors import NotFoundError, NstarError
@@ -69,6 +71,17 @@ class Session:
 
     def serves(self, settings: Settings) -> bool:
         return self.open and _STORAGE(settings) == _STORAGE(self._settings)
+
+    def expect(self, spec: Path) -> None:
+        """A file that has not run here will hardly be cached, so torch can start loading now."""
+        settings = self._settings
+        if settings.ray_address or claims.service_on_same_database(settings) or not spec.is_file():
+            return
+        with suppress(OSError), spec.open("rb") as file:
+            digest = hashlib.sha256(file.read(settings.max_spec_bytes)).hexdigest()
+            (seen := settings.home / "seen").mkdir(exist_ok=True)
+            (seen / digest).touch(exist_ok=False)
+            self.parent.preload("torch", "nstar_services.executors.worker")
 
     def export(self, sweep_id: str) -> None:
         with self._lock:

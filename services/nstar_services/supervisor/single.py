@@ -17,6 +17,10 @@ from nstar_services.supervisor.claims import require_disk, service_on_same_datab
 from nstar_services.supervisor.session import Session
 
 POLL_SECONDS = 0.05
+REPORT_MODULES = (
+    *("nstar.analysis", "nstar.report.files", "nstar.report.figures", "PIL.PngImagePlugin"),
+    *(f"matplotlib.backends.backend_{name}" for name in ("agg", "pdf", "svg")),
+)
 
 
 def statuses(
@@ -45,7 +49,8 @@ def statuses(
                 raise UnavailableError(f"The dispatcher keeps stopping: {dispatcher.last_output()}")
             session.ensure_exporting()
             if session.command and status.trials.pending and status.started_at:
-                import_module("nstar.report.figures")  # while it trains, and not after
+                for name in REPORT_MODULES:  # while it trains, and not after
+                    import_module(name)
             yield status
             time.sleep(POLL_SECONDS)
     finally:

@@ -121,6 +121,7 @@ def _end_with_parent(pipe: Connection) -> None:
 def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, args=[pipe], daemon=True).start()
     gc.set_threshold(200_000)  # the default would spend a sixth of the imports on collecting
+    os.nice(5)  # training and the report come first
     _import_mlflow()
     backend = Backend(pipe.recv())
     with suppress(Exception):  # the first call will meet the same fault, and report it

@@ -60,8 +60,8 @@ def test_the_files_hold_the_study(study):
     for name in FIGURES:
         assert Image.open(io.BytesIO(made[f"{name}.png"])).width == 1350
         assert made[f"{name}.pdf"].startswith(b"%PDF")
+        assert b"/FontFile" not in made[f"{name}.pdf"]
         assert b"/Type3" not in made[f"{name}.pdf"]
-    assert made["n_star.pdf"].count(b"/FontFile2") == 1
 
 
 def test_a_prior_is_disclosed_wherever_its_result_is_shown(study):

@@ -9,6 +9,7 @@ import pytest
 
 from nstar_workers.engines.fused import compiler
 from nstar_workers.engines.fused.cpu import host
+from nstar_workers.engines.fused.engine import cache_folder
 from tests.support.populations import STRIDED, case, fused
 
 GIVEN = case(STRIDED["lcn-filter-5-one-layer"])
@@ -17,7 +18,9 @@ GIVEN = case(STRIDED["lcn-filter-5-one-layer"])
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NSTAR_CACHE_DIR", str(tmp_path / "compiled"))
-    return tmp_path / "compiled"
+    cache_folder.cache_clear()
+    yield tmp_path / "compiled"
+    cache_folder.cache_clear()
 
 
 @pytest.fixture

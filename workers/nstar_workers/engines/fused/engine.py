@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 from torch import nn
@@ -25,12 +27,18 @@ PREDICTED_FLOATS = 2**18
 """Inputs transposed at a time for predictions: a megabyte, which stays in the cache."""
 
 
+@cache
+def cache_folder() -> Path:
+    """Read once, since reading the settings takes as long as training a small net."""
+    return load_settings().cache_folder
+
+
 class FusedEngine:
     """Trains strided CNNs and LCNs, and FCNs, with one net on each lane of the CPU's vectors."""
 
     def __init__(self, batch: ModelBatch, cpu: Cpu | None = None) -> None:
         """``cpu`` can narrow the host's."""
-        self._batch, self._cpu, self._folder = batch, cpu or host(), load_settings().cache_folder
+        self._batch, self._cpu, self._folder = batch, cpu or host(), cache_folder()
         module, training = batch.spec.template, batch.spec.training
         if not (isinstance(module, Network) and module.architecture.strided):
             raise ValueError("The fused engine trains only built-in networks with stride.")

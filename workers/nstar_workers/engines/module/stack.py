@@ -71,16 +71,16 @@ class Stack:
     def _loss(self) -> Callable[[int], Tensor]:
         module, spec = self._first.module, self._first.spec
         # torch's own tying does not restore a layer that the module holds under two names.
-        names = {id(tensor): name for name, tensor in _state(module).items()}
+        indices = {id(tensor): index for index, tensor in enumerate(_state(module).values())}
         slots = {
-            slot: names[id(tensor)]
+            slot: indices[id(tensor)]
             for prefix, layer in module.named_modules()
             for named in (layer.named_parameters, layer.named_buffers)
             for slot, tensor in named(prefix, recurse=False, remove_duplicate=False)
         }
 
-        def one(state: dict[str, Tensor], x: Tensor, y: Tensor, place: Tensor) -> Tensor:
-            tensors = {slot: state[name] for slot, name in slots.items()}
+        def one(x: Tensor, y: Tensor, place: Tensor, *state: Tensor) -> Tensor:
+            tensors = {slot: state[index] for slot, index in slots.items()}
             with self._draws.at(place) if self._draws else nullcontext():
                 return spec.mean_loss(functional_call(module, tensors, x, tie_weights=False), y)
 
@@ -94,7 +94,7 @@ class Stack:
             rows = np.array([order[step] for order in orders]) + firsts
             index = torch.from_numpy(rows.ravel()).to(x.device)
             inputs, labels = (t.index_select(0, index).unflatten(0, rows.shape) for t in (x, y))
-            return every(self._state, inputs, labels, places)
+            return every(inputs, labels, places, *self._state.values())
 
         return loss_at
 

@@ -1,10 +1,8 @@
 """A Ray cluster of separate node processes, all on loopback."""
 
 import json
-import os
 import secrets
 import shutil
-import signal
 import sys
 import tempfile
 from contextlib import suppress
@@ -73,7 +71,7 @@ class RayCluster:
         family = node.family()
         for process in family:
             with suppress(psutil.Error):
-                os.kill(process.pid, signal.SIGKILL)
+                process.kill()
         node.process.wait()
         until(lambda: not alive(family), what="a node's end")
         self.nodes.remove(node)

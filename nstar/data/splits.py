@@ -105,6 +105,10 @@ class Split:
         test, train = self._rows[held & self._used], self._rows[~held & self._used]
         return rng.permutation(test)[: self._wanted], rng.permutation(train)
 
+    def untested(self) -> Rows:
+        """The rows that no draw tests on."""
+        return self._rows[self._spare()] if self._wanted else self._rows
+
     @cached_property
     def pilot(self) -> "Split":
         """The same rules, on the rows that no draw of this split tests on."""

@@ -17,6 +17,7 @@ from nstar.trials import Job
 from nstar_workers import learner
 from nstar_workers.datasets import Dataset
 from nstar_workers.jobs import run_job
+from nstar_workers.tasks.images import ImageSource
 
 PIXELS = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(30) % 10
@@ -205,3 +206,25 @@ def test_images_past_the_size_limit_are_refused(folder, monkeypatch, name):
     np.savez_compressed(folder / "a.npz", x=PIXELS * 0, y=LABELS)
     with pytest.raises(SpecError, match="unpacked; keep fewer"):
         admitted(name, 3072)
+
+
+@pytest.mark.parametrize(("more", "untested"), [("", 19), ("test_rows: 5, reserve: true", 10)])
+def test_a_source_tells_which_rows_of_the_file_it_serves(folder, more, untested):
+    x = np.concatenate([PIXELS[:29], PIXELS[:1]])  # the last test image is a training image too
+    np.savez(folder / "a.npz", x=x[:20], y=LABELS[:20], x_test=x[20:], y_test=LABELS[20:])
+    task = admitted("a.npz", 768, more=f"validation_rows: 3, noise: 0.5, {more}").task
+    halved = x.reshape(30, 16, 2, 16, 2, 3).mean(axis=(2, 4)) / 255
+    sources = [ImageSource(task, d=768, root_seed=0, seed=s, pilot=False) for s in range(20)]
+    fixed = sources[0].untested_rows().tolist()
+    assert len(set(fixed)) == untested
+    for source in sources:
+        assert source.untested_rows().tolist() == fixed
+        assert not set(fixed) & set(source.test_rows)
+        assert np.allclose(source.images(slice(5, 25)), halved[5:25])
+        for (served, _), rows in (
+            (source.train(8), source.train_rows[:8]),
+            (source.test(4), source.test_rows[:4]),
+            (source.validation(3), source.validation_rows),
+        ):
+            assert np.allclose(served, halved[rows].reshape(len(rows), -1))
+        assert (source.train_labels(8) == source.train(8).y).all()

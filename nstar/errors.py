@@ -26,7 +26,7 @@ class UnauthorizedError(UnavailableError):
 
 
 class ForbiddenError(UnavailableError):
-    """The Host or Origin is foreign."""
+    """The Host or Origin is foreign, or only its owner or the operator may do that."""
 
     http_status = 403
 

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import (
     ByteSize,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SecretStr,
@@ -16,6 +17,8 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from nstar.errors import InputError
+
+MAX_PRIORITY = 100
 
 
 class Settings(BaseSettings):
@@ -34,7 +37,7 @@ class Settings(BaseSettings):
     url: str | None = None
     """The service that clients talk to. Unset, commands find the one on `NSTAR_HOME`."""
     token: SecretStr | None = None
-    """The API's bearer token. Required to listen beyond loopback."""
+    """For a client, its user's token. For a service, the operator's: required beyond loopback."""
     database_url: str | None = None
     """A PostgreSQL or SQLite URL. Unset: SQLite in `NSTAR_HOME`."""
     data_dir: Path | None = None
@@ -69,6 +72,8 @@ class Settings(BaseSettings):
     flush_seconds: PositiveFloat = 120
     """How long `nstar run`, or a script that called `nstar.run`, waits for MLflow at its end."""
 
+    max_priority: NonNegativeInt = MAX_PRIORITY
+    """The highest priority that a person can give. Above it, the operator puts a sweep first."""
     max_spec_bytes: ByteSize = ByteSize(2**20)
     """The largest spec."""
     max_nesting: PositiveInt = 32
@@ -89,6 +94,11 @@ class Settings(BaseSettings):
     def _absolute(cls, path: Path | None) -> Path | None:
         # Child processes run with another HOME and working directory.
         return path and path.expanduser().absolute()
+
+    @property
+    def bearer(self) -> bytes:
+        """The token as a request carries it, or nothing."""
+        return os.fsencode(self.token.get_secret_value().strip()) if self.token else b""
 
     @property
     def data_folder(self) -> Path:

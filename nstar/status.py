@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 
 SweepState = Literal["queued", "running", "paused", "succeeded", "partial", "failed", "cancelled"]
 ENDED: frozenset[SweepState] = frozenset({"succeeded", "partial", "failed", "cancelled"})
+OPERATOR = "operator"
+"""Who holds the service's own token, or uses a service that needs none."""
 
 _NUMBERS = re.compile(r"-?\b\d[\w.+-]*(?:,? +-?\d[\w.+-]*)*")
 
@@ -80,8 +82,12 @@ class Status(Reply):
     id: str
     name: str
     state: SweepState
+    owner: str = OPERATOR
+    """Who submitted it."""
     waiting_for: str | None = None
-    """Why nothing of it is running, as a sentence."""
+    """Why nothing of it is running, and whose sweeps it waits behind, as a sentence."""
+    seconds_left: float | None = None
+    """About how long it has to go, at its measured pace and its share of the workers."""
     trials: TrialCounts = TrialCounts()
     progress: float = 0.0
     """The estimated share of the work that is done, from 0 to 1."""
@@ -116,6 +122,19 @@ class Component(Reply):
 
     up: bool
     detail: str | None = None
+
+
+class Person(Reply):
+    """Someone who has, or has had, a token."""
+
+    name: str
+    created_at: datetime
+    revoked_at: datetime | None = None
+
+
+class NewToken(Person):
+    token: str
+    """It is shown this once. The service keeps only its hash."""
 
 
 class SweepPage(Reply):

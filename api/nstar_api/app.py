@@ -10,6 +10,7 @@ from nstar import __version__
 from nstar.settings import Settings
 from nstar_api import errors
 from nstar_api.access import AccessControl
+from nstar_api.identity import Doorkeeper
 from nstar_api.openapi import complete
 from nstar_api.routes import operations, overview, results, sweeps, tools
 from nstar_services.store import Store
@@ -36,7 +37,8 @@ def create_app(settings: Settings, store: Store, *, host: str = "127.0.0.1") -> 
     for routes in (sweeps, results, tools, operations, overview):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-    app.add_middleware(AccessControl, settings=settings, host=host)
+    app.state.doorkeeper = doorkeeper = Doorkeeper(settings, store)
+    app.add_middleware(AccessControl, settings=settings, doorkeeper=doorkeeper, host=host)
     errors.install(app)
     complete(app)
     return app

@@ -13,6 +13,7 @@ from nstar.errors import NotFoundError, UnavailableError
 from nstar.plans import Plan
 from nstar.status import Event, Status, SweepPage, SweepState
 from nstar_api.errors import responses
+from nstar_api.identity import TheCaller
 from nstar_api.inputs import Offset, SpecBody, SweepId, TheSettings, TheStore
 from nstar_api.openapi import SPEC_BODY
 from nstar_services import intake
@@ -37,16 +38,17 @@ def submit(
     response: Response,
     store: TheStore,
     settings: TheSettings,
+    caller: TheCaller,
     idempotency_key: Annotated[
-        str, Header(max_length=1024, description="A repeated key gives the same sweep.")
+        str, Header(max_length=1024, description="A key that you repeat gives the same sweep.")
     ] = "",
 ) -> Status:
     """Queue a sweep. The reply comes once it is stored durably."""
     sweep = intake.admitted(body, store, settings)
     status = store.submit(
-        sweep.spec, notices=sweep.notices, idempotency_key=idempotency_key or None
+        sweep.spec, notices=sweep.notices, idempotency_key=idempotency_key or None, by=caller
     )
-    log.info("sweep=%s accepted", status.id)
+    log.info("sweep=%s accepted from %s", status.id, caller.name)
     response.headers["Location"] = f"/v1/sweeps/{status.id}"
     return linked(status, request)
 
@@ -107,31 +109,31 @@ async def events(
 
 
 @router.post("/sweeps/{id}/cancel", responses=responses(404, 409))
-def cancel(id: SweepId, request: Request, store: TheStore) -> Status:
+def cancel(id: SweepId, request: Request, store: TheStore, caller: TheCaller) -> Status:
     """Stop the sweep. Finished trials are kept."""
-    return linked(store.cancel(id), request)
+    return linked(store.cancel(id, by=caller), request)
 
 
 @router.post("/sweeps/{id}/pause", responses=responses(404, 409))
-def pause(id: SweepId, request: Request, store: TheStore) -> Status:
+def pause(id: SweepId, request: Request, store: TheStore, caller: TheCaller) -> Status:
     """Start no more of its jobs until it is resumed."""
-    return linked(store.pause(id), request)
+    return linked(store.pause(id, by=caller), request)
 
 
 @router.post("/sweeps/{id}/resume", responses=responses(404, 409))
-def resume(id: SweepId, request: Request, store: TheStore) -> Status:
+def resume(id: SweepId, request: Request, store: TheStore, caller: TheCaller) -> Status:
     """Go on with a paused sweep."""
-    return linked(store.resume(id), request)
+    return linked(store.resume(id, by=caller), request)
 
 
 @router.post("/sweeps/{id}/retry", responses=responses(404, 409))
-def retry(id: SweepId, request: Request, store: TheStore) -> Status:
+def retry(id: SweepId, request: Request, store: TheStore, caller: TheCaller) -> Status:
     """Run only the trials that failed, or that a cancelled sweep never reached."""
-    return linked(store.retry(id), request)
+    return linked(store.retry(id, by=caller), request)
 
 
 @router.delete("/sweeps/{id}", status_code=204, responses=responses(404, 409))
-def delete(id: SweepId, store: TheStore) -> None:
+def delete(id: SweepId, store: TheStore, caller: TheCaller) -> None:
     """Forget a sweep that has ended. Its trials stay cached, and its MLflow runs stay."""
-    store.delete(id)
-    log.info("sweep=%s deleted", id)
+    store.delete(id, by=caller)
+    log.info("sweep=%s deleted by %s", id, caller.name)

@@ -56,7 +56,7 @@ class ActiveSweeps:
         log.info("sweep=%s is %s", sweep_id, header.state if header else "deleted")
         if sweep := self.sweeps.get(sweep_id):
             if header and header.state not in ENDED and header.epoch == sweep.header.epoch:
-                sweep.paused = header.state == "paused"
+                sweep.header, sweep.paused = header, header.state == "paused"
                 sweep.wait_for(None)
                 self.touch(sweep)
                 return
@@ -235,7 +235,6 @@ class ActiveSweeps:
 
     def _commit(self, task: Assignment, job: Job, reply: WorkerReply) -> None:
         task.curve.measured(job.trials, reply.seconds)
-        task.sweep.served += reply.seconds - task.seconds
         self._attempts[job.recipe.key].clear(job.trials)
         errors = {(r.n, r.seed): Errors(r.test_error, r.train_error) for r in reply.records}
         gainers = set()

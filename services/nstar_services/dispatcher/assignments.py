@@ -24,6 +24,9 @@ class Assignment:
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     """Names a job's lease."""
     unwanted_since: float | None = None
+    charged: float = 0.0
+    """The worker seconds that it has cost its sweep and its owner so far."""
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ class Dispatcher:
         active, pool = self._active, self._pool
         endings = pool.collect(0 if active.arrivals else POLL_SECONDS)
         for task, outcome in endings or ():
+            self._scheduler.account(task, outcome)
             active.end(task, outcome)
         if news := self._queue.has_news():
             for sweep_id, header in self._queue.news().items():

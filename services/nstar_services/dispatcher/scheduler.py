@@ -12,9 +12,9 @@ from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.pool import Slot, WorkerPool
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.dispatcher.sweep import ActiveSweep
+from nstar_services.dispatcher.turns import Turns
+from nstar_services.executors.messages import WorkerReply
 
-TURN_SECONDS = 4.0
-"""Worker seconds that a sweep has before the next of its priority. Small ones finish in one."""
 SHORTEST_JOB, LONGEST_JOB, LONGEST_GPU_JOB = 0.05, 1.0, 20.0
 LOOKAHEAD_SECONDS = 0.25
 """A worker gets its next job this long before the present one should end."""
@@ -30,12 +30,7 @@ class Scheduler:
     def __init__(self, active: ActiveSweeps, pool: WorkerPool, settings: Settings) -> None:
         self._active, self._pool = active, pool
         self._longest = settings.job_seconds / 10
-        self._rounds: Counter[int] = Counter()
-        """For each priority, the round of turns that it has reached."""
-
-    def _turn(self, sweep: ActiveSweep) -> int:
-        # Time spent waiting, paused or not yet submitted earns no credit.
-        return max(int(sweep.served // TURN_SECONDS), self._rounds[sweep.header.priority])
+        self.turns = Turns()
 
     def _unpaused(self) -> list[ActiveSweep]:
         return [sweep for sweep in self._active.sweeps.values() if not sweep.paused]
@@ -43,7 +38,7 @@ class Scheduler:
     def demand(self) -> dict[float, int]:
         """How many workers of each kind could be kept busy, the most urgent kind first."""
         demand: Counter[float] = Counter()
-        for sweep in sorted(self._unpaused(), key=lambda s: (-s.header.priority, s.header.number)):
+        for sweep in self.turns.call_on_gpus(self._unpaused()):
             demand.update(+sweep.pending or +Counter({0.0: len(sweep.unexamined())}))
         for task in self._pool.tasks():
             if isinstance(task.work, Job) and task.unwanted_since is None:
@@ -60,10 +55,9 @@ class Scheduler:
                     continue
                 if slot.greeting is not None or (depth and not self._ends_soon(slot)):
                     continue
-                order = sorted(
-                    self._unpaused() if order is None else order,
-                    key=lambda s: (-s.header.priority, self._turn(s), s.header.number),
-                )
+                if order is None:
+                    self.turns.seat(order := self._unpaused())
+                order = self.turns.order(order, slot.gpus)
                 if task := next(filter(None, (self._task(sweep, slot) for sweep in order)), None):
                     self._start(slot, task)
                 else:
@@ -76,11 +70,14 @@ class Scheduler:
         return timed and abs(left) < LOOKAHEAD_SECONDS
 
     def _start(self, slot: Slot, task: Assignment) -> None:
-        sweep = task.sweep
-        turn = self._rounds[sweep.header.priority] = self._turn(sweep)
-        sweep.served = max(sweep.served, turn * TURN_SECONDS) + task.seconds
+        self.turns.begin(task, slot.gpus)
         self._active.begin(task)
         self._pool.send(slot, task)
+
+    def account(self, task: Assignment, outcome: WorkerReply | Failure) -> None:
+        """A job that has ended pays what it took. One that failed has paid while it ran."""
+        if isinstance(task.work, Job) and isinstance(outcome, WorkerReply):
+            self.turns.charge(task, outcome.seconds, final=True)
 
     def _task(self, sweep: ActiveSweep, slot: Slot) -> Assignment | None:
         for subject in sweep.unexamined():
@@ -150,6 +147,10 @@ class Scheduler:
 
     def review(self) -> None:
         """Mark the tasks that nobody waits for, and tell each sweep without one why it waits."""
+        for slot in self._pool.slots:
+            if slot.tasks:
+                self.turns.charge(slot.tasks[0][0], time.monotonic() - slot.since)
+        self.turns.seat(self._unpaused())
         served = set()
         for task in self._pool.tasks():
             gainers = [sweep for _, sweep in self._active.waiting_on(task) if not sweep.paused]

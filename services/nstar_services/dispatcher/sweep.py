@@ -55,8 +55,6 @@ class ActiveSweep:
         self.paused = stored.header.state == "paused"
         self.loading = secrets.token_hex(4)
         """Its code runs in processes of this load alone, which hold nothing from before it."""
-        self.served = 0.0
-        """Worker seconds charged to it, for the fair share."""
         self.curves: dict[CurveKey, ActiveCurve] = {}
         self.pending: Counter[float] = Counter()
         """Trials to come, by the GPUs that their workers reserve."""

@@ -5,6 +5,7 @@
 """
 
 from nstar_services.store.health import ServiceStats, Worker, new_holder
+from nstar_services.store.people import Caller
 from nstar_services.store.store import Store
 
-__all__ = ["ServiceStats", "Store", "Worker", "new_holder"]
+__all__ = ["Caller", "ServiceStats", "Store", "Worker", "new_holder"]

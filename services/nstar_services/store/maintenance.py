@@ -23,6 +23,7 @@ _KEPT = (
     schema.trials,
     schema.members,
     schema.publications,
+    schema.people,
 )
 _UNUSED = ~exists().where(ITS_TRIAL)
 _CHUNK = 5000

@@ -92,6 +92,9 @@ sweeps = Table(
     Column("started_at", Double),
     Column("ended_at", Double),
     Column("engines", JSON),
+    Column("owner", Text, nullable=False, server_default="operator"),
+    Column("urgent", Boolean, nullable=False, server_default=false()),  # put above the cap
+    Column("seconds_left", Double),
     CheckConstraint(
         "state IN ('queued', 'running', 'paused', 'succeeded', 'partial', 'failed', 'cancelled')",
         name="state",
@@ -186,6 +189,16 @@ leases = Table(
     _key("seed", Integer),
     Column("job", Text),
     _required("strikes", Double, 0.0),
+)
+
+# Everyone who has had a token. A revoked one has no digest.
+people = Table(
+    "nstar_people",
+    metadata,
+    _key("name", Text),
+    Column("digest", Text, unique=True),
+    _required("created_at", Double),
+    Column("revoked_at", Double),
 )
 
 # Roles that one process at a time may have, such as the lead among dispatchers.

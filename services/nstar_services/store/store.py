@@ -10,6 +10,7 @@ from nstar_services.store.database import Database, database_url, put, reads, wr
 from nstar_services.store.health import Liveness
 from nstar_services.store.maintenance import Maintenance
 from nstar_services.store.migrations import migrate
+from nstar_services.store.people import People
 from nstar_services.store.results import SweepResults
 from nstar_services.store.schema import publications, sweeps
 from nstar_services.store.sweeps import Sweeps
@@ -21,7 +22,7 @@ _UNEXPORTED = (
 )
 
 
-class Store(Sweeps, SweepResults, Liveness, Maintenance):
+class Store(Sweeps, SweepResults, Liveness, People, Maintenance):
     """Safe to share between threads. A database that is down raises ``UnavailableError``."""
 
     @classmethod

@@ -28,6 +28,7 @@ from nstar.spec.sweep import SweepSpec
 from nstar.status import ENDED, Event, Links, Status, SweepPage, SweepState, TrialCounts
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
 from nstar_services.store.health import NO_DISPATCHER, heartbeat
+from nstar_services.store.people import THE_OPERATOR, Caller, person_name
 from nstar_services.store.schema import documents, events, inbox, members, sweeps
 
 ACTIVE = ("queued", "running")
@@ -39,6 +40,12 @@ def find(connection: Connection, sweep_id: str, *, lock: bool = False) -> Row[An
     query = _BY_ID.with_for_update() if lock else _BY_ID
     if (row := connection.execute(query, {"id": sweep_id}).first()) is None:
         raise NotFoundError(f"There is no sweep {sweep_id[:64]!r}.")
+    return row
+
+
+def _owned(connection: Connection, sweep_id: str, by: Caller, verb: str) -> Row[Any]:
+    row = find(connection, sweep_id, lock=True)
+    by.must_own(row.owner, f"Sweep {row.id}", verb)
     return row
 
 
@@ -85,7 +92,11 @@ def _status(row: Row[Any], workers: Row[Any] | None) -> Status:
         id=row.id,
         name=row.name,
         state=row.state,
+        owner=row.owner,
         waiting_for=_waiting_for(row, workers),
+        seconds_left=row.seconds_left
+        if row.state == "running" and workers and workers.up
+        else None,
         trials=TrialCounts(
             done=row.done, cached=row.cached, failed=row.failed, pending=row.pending
         ),
@@ -102,8 +113,10 @@ def _status(row: Row[Any], workers: Row[Any] | None) -> Status:
     )
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+def _scoped(key: str, by: Caller) -> str:
+    """An idempotency key as it is stored, so that no two people's can meet."""
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
+    return digest if by.is_operator else f"{by.name}:{digest}"
 
 
 def _announce(connection: Connection, row: Row[Any], kind: str, message: str) -> Status:
@@ -112,34 +125,48 @@ def _announce(connection: Connection, row: Row[Any], kind: str, message: str) ->
     return statuses(connection, [row])[0]
 
 
-def _move(connection: Connection, row: Row[Any], kind: str, message: str, **values: Any) -> Status:
+def _move(
+    connection: Connection, row: Row[Any], by: Caller, kind: str, message: str, **values: Any
+) -> Status:
+    message += "" if by.name == row.owner else " The operator did this."
+    values["seconds_left"] = None
     change = update(sweeps).where(sweeps.c.number == row.number).returning(sweeps)
     change = change.values(revision=sweeps.c.revision + 1, waiting_for=None, **values)
     return _announce(connection, connection.execute(change).one(), kind, message)
 
 
-def _steer(connection: Connection, sweep_id: str, verb: str, message: str, **values: Any) -> Status:
+def _steer(
+    connection: Connection, row: Row[Any], by: Caller, verb: str, message: str, **values: Any
+) -> Status:
     """Cancel, pause or resume a sweep, unless that is how it stands."""
-    row = find(connection, sweep_id, lock=True)
     if verb == ("resumed" if row.state in ACTIVE else row.state):
         return statuses(connection, [row])[0]
     if row.state in ENDED:
         raise ConflictError(f"Sweep {row.id} has ended ({row.state}), so it cannot be {verb}.")
-    return _move(connection, row, verb, message, **values)
+    return _move(connection, row, by, verb, message, **values)
 
 
 class Sweeps(Transactional):
-    """An unknown id raises ``NotFoundError``. A request that is already met changes nothing."""
+    """An unknown id raises ``NotFoundError``. A request that is already met changes nothing.
+
+    A change ``by`` anyone but the sweep's owner or the operator raises ``ForbiddenError``.
+    """
 
     def submit(
-        self, spec: SweepSpec, *, notices: Iterable[str] = (), idempotency_key: str | None = None
+        self,
+        spec: SweepSpec,
+        *,
+        notices: Iterable[str] = (),
+        idempotency_key: str | None = None,
+        by: Caller = THE_OPERATOR,
     ) -> Status:
         """Store a sweep durably. A key seen before gives its sweep, if the spec is the same."""
         values = {
             "id": secrets.token_hex(6),
-            "idempotency_key": None if idempotency_key is None else _digest(idempotency_key),
+            "idempotency_key": None if idempotency_key is None else _scoped(idempotency_key, by),
             "name": spec.name,
-            "priority": spec.priority,
+            "owner": by.name,
+            **by.ranking(spec.priority),
             "state": "queued",
             "notices": list(notices),
         }
@@ -179,9 +206,11 @@ class Sweeps(Transactional):
         limit: int = 100,
         offset: int = 0,
         state: SweepState | None = None,
+        owner: str | None = None,
     ) -> SweepPage:
         """A page of sweeps, newest first, and how many there are in all."""
         chosen = [] if state is None else [sweeps.c.state == state]
+        chosen += [] if owner is None else [sweeps.c.owner == person_name(owner)]
         page = select(sweeps).where(*chosen).order_by(sweeps.c.number.desc())
         rows = connection.execute(page.limit(bounded(limit)).offset(bounded(offset))).all()
         total = connection.execute(select(func.count()).select_from(sweeps).where(*chosen))
@@ -200,24 +229,41 @@ class Sweeps(Transactional):
         return [Event(at=_time(row.at), kind=row.kind, message=row.message) for row in rows]
 
     @writes
-    def cancel(self, connection: Connection, sweep_id: str) -> Status:
+    def cancel(self, connection: Connection, sweep_id: str, *, by: Caller = THE_OPERATOR) -> Status:
+        row = _owned(connection, sweep_id, by, "cancel it")
         ended = {"state": "cancelled", "pending": 0, "ended_at": Now()}
         message = "Cancelled. Finished trials are kept."
-        return _steer(connection, sweep_id, "cancelled", message, **ended)
+        return _steer(connection, row, by, "cancelled", message, **ended)
 
     @writes
-    def pause(self, connection: Connection, sweep_id: str) -> Status:
-        return _steer(connection, sweep_id, "paused", "Paused.", state="paused")
+    def pause(self, connection: Connection, sweep_id: str, *, by: Caller = THE_OPERATOR) -> Status:
+        row = _owned(connection, sweep_id, by, "pause it")
+        return _steer(connection, row, by, "paused", "Paused.", state="paused")
 
     @writes
-    def resume(self, connection: Connection, sweep_id: str) -> Status:
+    def resume(self, connection: Connection, sweep_id: str, *, by: Caller = THE_OPERATOR) -> Status:
+        row = _owned(connection, sweep_id, by, "resume it")
         state = case((sweeps.c.started_at.is_(None), "queued"), else_="running")
-        return _steer(connection, sweep_id, "resumed", "Resumed.", state=state)
+        return _steer(connection, row, by, "resumed", "Resumed.", state=state)
 
     @writes
-    def retry(self, connection: Connection, sweep_id: str) -> Status:
+    def set_priority(
+        self, connection: Connection, sweep_id: str, priority: int, *, by: Caller = THE_OPERATOR
+    ) -> Status:
+        """Its spec keeps the priority that it was submitted with."""
+        row = _owned(connection, sweep_id, by, "change its priority")
+        ranking = by.ranking(priority)
+        if row.state in ENDED:
+            raise ConflictError(f"Sweep {row.id} has ended ({row.state}), so it is in no queue.")
+        if ranking == {"priority": row.priority, "urgent": row.urgent}:
+            return statuses(connection, [row])[0]
+        message = f"Priority changed from {row.priority} to {priority}."
+        return _move(connection, row, by, "priority", message, **ranking)
+
+    @writes
+    def retry(self, connection: Connection, sweep_id: str, *, by: Caller = THE_OPERATOR) -> Status:
         """Queue the trials that failed, or that a cancelled sweep never reached."""
-        row = find(connection, sweep_id, lock=True)
+        row = _owned(connection, sweep_id, by, "retry it")
         if row.state not in ("partial", "failed", "cancelled"):
             raise ConflictError(
                 f"Sweep {row.id} is {row.state}; only a partial, failed or cancelled sweep "
@@ -230,6 +276,7 @@ class Sweeps(Transactional):
         return _move(
             connection,
             row,
+            by,
             "retried",
             f"Queued again, with {row.failed} failed trials to repeat.",
             state="queued",
@@ -241,13 +288,15 @@ class Sweeps(Transactional):
             ended_at=None,
         )
 
-    def delete(self, sweep_id: str, *, wait_seconds: float = 10.0) -> None:
+    def delete(
+        self, sweep_id: str, *, by: Caller = THE_OPERATOR, wait_seconds: float = 10.0
+    ) -> None:
         """Forget a sweep that has ended. Its trials stay in the cache until it is pruned.
 
         It waits for MLflow to show the end, as runs left open there could never be closed.
         """
         deadline = time.monotonic() + wait_seconds
-        while not self._delete(sweep_id):
+        while not self._delete(sweep_id, by):
             if time.monotonic() > deadline:
                 raise ConflictError(
                     f"MLflow does not show the end of sweep {sweep_id} yet; delete it once it does."
@@ -255,8 +304,8 @@ class Sweeps(Transactional):
             time.sleep(0.2)
 
     @writes
-    def _delete(self, connection: Connection, sweep_id: str) -> bool:
-        row = find(connection, sweep_id, lock=True)
+    def _delete(self, connection: Connection, sweep_id: str, by: Caller) -> bool:
+        row = _owned(connection, sweep_id, by, "delete it")
         if row.state not in ENDED:
             raise ConflictError(f"Sweep {row.id} is {row.state}; cancel it before deleting it.")
         if row.mlflow_link and row.revision != row.exported_revision:

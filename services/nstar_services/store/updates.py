@@ -20,6 +20,8 @@ class Header(NamedTuple):
     epoch: int
     state: SweepState
     priority: int
+    owner: str
+    urgent: bool
 
 
 class Place(NamedTuple):
@@ -69,6 +71,7 @@ class Update:
     counts: TrialCounts = field(default_factory=TrialCounts)
     progress: float = 0.0
     waiting_for: str | None = None
+    seconds_left: float | None = None
     started: bool = False
     dropped: list[Place] = field(default_factory=list)
     members: list[Member] = field(default_factory=list)
@@ -97,6 +100,7 @@ def apply(connection: Connection, change: Update) -> None:
         **change.counts.model_dump(),
         "progress": change.progress,
         "waiting_for": change.waiting_for,
+        "seconds_left": change.seconds_left,
         "sweep": number,
         "its_epoch": change.header.epoch,
         "news": int(bool(change.members or change.dropped or change.started)),

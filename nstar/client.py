@@ -21,6 +21,7 @@ from nstar.errors import (
     SpecError,
     UnavailableError,
 )
+from nstar.logs import LogEntry, Logs, follow
 from nstar.plans import Plan
 from nstar.plugins.local import manifest_here
 from nstar.plugins.registry import REGISTERED, built_in
@@ -144,6 +145,15 @@ class Client:
 
     def history(self, sweep_id: str) -> list[Event]:
         return list(map(Event.model_validate, self._sweep("GET", sweep_id, "/history").json()))
+
+    def logs(self, sweep_id: str, *, after: int = 0) -> Logs:
+        """What its workers and plug-ins printed, from the ``next`` of an earlier reply on."""
+        reply = self._sweep("GET", sweep_id, "/logs", params={"after": after})
+        return Logs.model_validate_json(reply.content)
+
+    def follow_logs(self, sweep_id: str, *, patience: float = 60) -> Iterator[LogEntry]:
+        """Each entry of the logs as it comes, until the sweep ends. ``patience`` is `watch`'s."""
+        return follow(self, sweep_id, patience=patience)
 
     def cancel(self, sweep_id: str) -> Status:
         """Stop for good. Finished trials are kept."""

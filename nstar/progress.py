@@ -46,7 +46,8 @@ def follow(
             held = raises and not status.trials.done and now < faultless + SECONDS_TO_FAIL
             new = [fault for fault in status.faults if not (held or fault.cause in told)]
             told.update(fault.cause for fault in new)
-            for news in (*text.uncompiled(status.engines), *status.notices, *text.faults(new)):
+            remarks = (*text.uncompiled(status.engines), *status.notices, *text.printed(status))
+            for news in (*remarks, *text.faults(new)):
                 if news not in told:
                     told.add(news)
                     console.print(news, style="yellow", soft_wrap=True)

@@ -98,6 +98,8 @@ class Status(Reply):
     faults: tuple[Fault, ...] = ()
     engines: tuple[ArmEngine, ...] = ()
     """An arm with a user's code appears once a worker has examined it."""
+    has_logs: bool = False
+    """Whether its workers have printed anything."""
     mlflow_backlog: int = 0
     """Finished trials that MLflow does not show yet; at least 1 while anything is unexported."""
     created_at: datetime

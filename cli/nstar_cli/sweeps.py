@@ -173,6 +173,27 @@ def results(sweep_id: SweepId, out: Out = None, as_json: AsJson = False, url: Ur
         _show_results(source, sweep_id, out and writable_folder(out), as_json, followed=False)
 
 
+def logs(
+    sweep_id: SweepId,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the sweep ends.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each entry.")
+    ] = False,
+    url: Url = None,
+) -> None:
+    """Show what a sweep's workers and plug-ins printed."""
+    import nstar.logs
+
+    entry = None
+    with _service_or_store(url) as source:
+        for entry in nstar.logs.follow(source, sweep_id) if follow else source.logs(sweep_id).items:
+            print(entry.model_dump_json() if as_json else entry, flush=True)
+    if entry is None:
+        say(f"The workers of sweep {sweep_id} have printed nothing.")
+
+
 def delete(sweep_id: SweepId, url: Url = None) -> None:
     """Forget a sweep that has ended. Its trials stay cached until `nstar prune`."""
     with _service_or_store(url) as source:
@@ -186,6 +207,7 @@ COMMANDS: list[Callable[..., None]] = [
     list_,
     _on_status("status", "Show where a sweep stands."),
     results,
+    logs,
     _on_status("cancel", "Stop a sweep. Its finished trials are kept."),
     _on_status("pause", "Start no more of a sweep's jobs until it is resumed."),
     _on_status("resume", "Go on with a paused sweep."),

@@ -232,6 +232,10 @@ def _engines_by_arm(engines: Sequence[ArmEngine]) -> dict[str, str]:
     return {arm: " and ".join(parts) for arm, parts in words.items()}
 
 
+def printed(status: Status) -> list[str]:
+    return [f"Its workers have printed output: nstar logs {status.id}"] * status.has_logs
+
+
 def status_view(status: Status) -> RenderableType:
     engines = "; ".join(map(": ".join, _engines_by_arm(status.engines).items()))
     lines = [
@@ -242,6 +246,7 @@ def status_view(status: Status) -> RenderableType:
         *uncompiled(status.engines),
         *status.notices,
         *faults(status.faults),
+        *printed(status),
         status.links.report and f"Report: {status.links.report}",
         status.links.mlflow and f"MLflow: {status.links.mlflow}",
     ]

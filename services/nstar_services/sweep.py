@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from rich.console import Group
 
+    from nstar.logs import Logs
+
 CHANGED = (
     "The code of arm {arm!r}, or a file, variable or library that it uses, has changed since this "
     "sweep ran, so this may not be what its row was measured on."
@@ -83,6 +85,13 @@ class Sweep:
     ) -> TrialData:
         """The training and test samples of a row of ``trials``."""
         return TrialData(*self._ask("data", arm=arm, d=d, x=x, n=n, seed=seed, effort=effort))
+
+    def logs(self) -> "Logs":
+        """What its workers and your code printed. Trials that were cached printed nothing here."""
+        from nstar_services.store import Store
+
+        with Store.open(self._settings) as store:
+            return store.logs(self.id)
 
     def _row(self, wanted: dict[str, Any]) -> Any:
         rows = self.trials

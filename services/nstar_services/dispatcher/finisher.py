@@ -8,6 +8,7 @@ from importlib import import_module
 
 from nstar.errors import NotFoundError, UnavailableError
 from nstar.status import Fault
+from nstar_services.dispatcher.recorder import Recorder
 from nstar_services.store import Store
 from nstar_services.store.queue import Queue
 from nstar_services.store.results import analysed
@@ -18,9 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class Finisher(SerialThread):
-    def __init__(self, store: Store, queue: Queue) -> None:
+    def __init__(self, store: Store, queue: Queue, recorder: Recorder) -> None:
         super().__init__("nstar finisher")
-        self._store, self._queue = store, queue
+        self._store, self._queue, self._recorder = store, queue, recorder
         self._unchecked: list[Future[None]] = []
 
     def warm_up(self) -> None:
@@ -37,6 +38,7 @@ class Finisher(SerialThread):
             self._unchecked.pop(0).result()
 
     def _finish(self, header: Header) -> None:
+        self._recorder.flush()  # a sweep that has ended has all its logs
         results = fault = None
         try:
             results = analysed(*self._store.spec_and_table(header.id)).model_dump_json()

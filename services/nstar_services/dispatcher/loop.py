@@ -15,6 +15,7 @@ from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.finisher import Finisher
 from nstar_services.dispatcher.leadership import Leadership, PoolHealth, RetryingDatabase
 from nstar_services.dispatcher.pool import WorkerPool
+from nstar_services.dispatcher.recorder import Recorder
 from nstar_services.dispatcher.scheduler import Scheduler
 from nstar_services.executors.base import Executor
 from nstar_services.plugins import Watcher
@@ -67,6 +68,7 @@ def dispatch(
             (watcher := Watcher(store, settings)).start()
             stack.callback(watcher.stop)
         dispatcher = Dispatcher(settings, store, lead, executor, only)
+        stack.callback(dispatcher.recorder.close)
         stack.callback(dispatcher.finisher.shutdown)
         while not stopping.is_set():
             dispatcher.turn()
@@ -87,7 +89,9 @@ class Dispatcher:
     ) -> None:
         self._lead, self._executor, self._only = lead, executor, only
         self._queue = Queue(store.database, lead.holder)
-        self.finisher = Finisher(store, self._queue)
+        self.recorder = Recorder(store)
+        executor.on_output = self.recorder.add
+        self.finisher = Finisher(store, self._queue, self.recorder)
         self._active = ActiveSweeps(self._queue, self.finisher, max_attempts=settings.max_attempts)
         self._pool = WorkerPool(executor, store, settings)
         self._scheduler = Scheduler(self._active, self._pool, settings)

@@ -17,6 +17,7 @@ from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.executors.base import Executor, Greeting, WorkerHandle
 from nstar_services.executors.messages import Action, WorkerReply, next_action, request
+from nstar_services.executors.output import Origin
 from nstar_services.executors.processes import WorkerImportError
 from nstar_services.plugins import code_for
 from nstar_services.store import Store, Worker
@@ -177,6 +178,8 @@ class WorkerPool:
         recipe, trials = (work.recipe, work.trials) if isinstance(work, Job) else (work, ())
         action: Action = "run" if trials else next_action(recipe)
         asked = request(action, recipe, trials, code=code_for(self._store, recipe), arm=arm)
+        place = task.curve.arm, task.sweep.spec.axis_name, task.curve.x
+        asked = asked._replace(origin=Origin(task.sweep.id, *place, slot.host))
         slot.tasks.append((task, slot.handle.send(asked)))
 
     def collect(self, seconds: float) -> list[Ending] | None:

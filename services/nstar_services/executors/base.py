@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypedDict
 
 from nstar_services.executors.messages import WorkerRequest
+from nstar_services.executors.output import Sink
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Executor(ABC):
     """Why it is not connected."""
     can_grow = False
     """Whether nodes may join, so that work which fits none is worth keeping."""
+    on_output: Sink
+    """Set before any worker starts. It gets what a request prints, from any thread, and has all of
+    it before the reply is given."""
 
     @abstractmethod
     def cores_per_gpu(self) -> float | None:

@@ -12,17 +12,23 @@ from nstar.spec import placement
 from nstar_services.executors import machine
 from nstar_services.executors.base import Executor, Greeting, Node
 from nstar_services.executors.messages import WorkerRequest
+from nstar_services.executors.output import Sink
 from nstar_services.executors.processes import SlotProcesses, WarmParent
 from nstar_services.threads import SerialThread
 
 
 class LocalWorker:
     def __init__(
-        self, parent: WarmParent, environment: Mapping[str, str], device: str, share: float
+        self,
+        parent: WarmParent,
+        environment: Mapping[str, str],
+        device: str,
+        share: float,
+        sink: Sink,
     ) -> None:
         self.device, self.share = device, share
         self._parent = parent
-        self._processes = SlotProcesses(parent, environment, gpus=device)
+        self._processes = SlotProcesses(parent, environment, gpus=device, sink=sink)
         self.thread = SerialThread("nstar worker")
         """It lives for as long as any of the worker's processes."""
 
@@ -75,8 +81,9 @@ class LocalExecutor(Executor):
         device = self._fullest_with_room(gpus) if gpus else ""
         if device is None:
             return None
-        self._workers.append(LocalWorker(self._parent, self._environment, device, gpus))
-        return self._workers[-1]
+        worker = LocalWorker(self._parent, self._environment, device, gpus, self.on_output)
+        self._workers.append(worker)
+        return worker
 
     def _fullest_with_room(self, share: float) -> str | None:
         taken = {d: sum(w.share for w in self._workers if w.device == d) for d in self._devices}

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from nstar.spec.recipe import Recipe
 from nstar.trials import TrialRecord
+from nstar_services.executors.output import Origin
 from nstar_workers import preloads
 
 Action = Literal["examine", "prepare", "run", "fit", "data", "check_gpu"]
@@ -20,6 +21,8 @@ class WorkerRequest(NamedTuple):
     preload: tuple[str, ...]
     """Modules for the warm parent to import, so that each of its workers need not."""
     call: bytes
+    origin: Origin | None = None
+    """Labels what it prints."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,9 +22,12 @@ _FORK = multiprocessing.get_context("fork")
 
 
 def main(control: socket.socket) -> None:
-    """Fork a worker for each pair of sockets that arrives, until the sender has gone."""
+    """Fork a worker for each pair of sockets that arrives, until the sender has gone.
+
+    A third descriptor is to be the worker's stdout and stderr.
+    """
     gc.disable()  # nearly all that this process allocates is modules, and lasts
-    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+    while descriptors := socket.recv_fds(control, 1, 3)[1]:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         requests, lifeline = Connection(descriptors[0]), Connection(descriptors[1])
@@ -37,16 +40,25 @@ def main(control: socket.socket) -> None:
                 lifeline.send(WorkerImportError(f"{type(error).__name__}: {error}"))
             else:
                 gc.freeze()  # or a worker's first collection copies every page
-                _FORK.Process(target=_keep, args=(control, requests, lifeline)).start()
+                output = descriptors[2:]
+                _FORK.Process(target=_keep, args=(control, requests, lifeline, output)).start()
+        for descriptor in descriptors[2:]:
+            os.close(descriptor)
 
 
-def _keep(control: socket.socket, requests: Connection, lifeline: Connection) -> None:
+def _keep(
+    control: socket.socket, requests: Connection, lifeline: Connection, output: list[int]
+) -> None:
     """End the worker's process group when its lifeline is cut, as it is by its owner's death.
 
     The worker cannot see to that itself: it may be stopped, or deep in compiled code.
     """
     control.close()
     os.setsid()
+    for descriptor in output:
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+        os.close(descriptor)
     worker = _FORK.Process(target=_work, args=(requests, lifeline))
     worker.start()
     group = worker.pid or 0

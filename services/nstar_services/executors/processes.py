@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from nstar.errors import UnavailableError
+from nstar_services.executors.output import Origin, Sink, Tap
 
 if TYPE_CHECKING:
     from nstar_services.executors.messages import WorkerRequest
@@ -40,7 +41,7 @@ class WorkerImportError(UnavailableError):
 
 
 class WarmParent:
-    """Starts on first use, and again if it has died. Its workers print to ``output``."""
+    """Starts on first use, and again if it has died. Workers without a sink print to ``output``."""
 
     def __init__(self, output: IO[bytes] | None = None) -> None:
         self._output = output
@@ -94,7 +95,11 @@ class WorkerProcess:
     """It has the given environment, and this process's working directory and import path."""
 
     def __init__(
-        self, parent: WarmParent, preload: tuple[str, ...], environment: Mapping[str, str]
+        self,
+        parent: WarmParent,
+        preload: tuple[str, ...],
+        environment: Mapping[str, str],
+        sink: Sink | None = None,
     ) -> None:
         self._requests, requests = Pipe()
         self._lifeline, lifeline = Pipe()
@@ -102,13 +107,17 @@ class WorkerProcess:
         self._context: object = (dict(environment), Path.cwd(), paths)
         self._closing = threading.Lock()
         self._lifeline.send(preload)
-        with requests, lifeline:
-            parent.fork([requests.fileno(), lifeline.fileno()])
+        self._tap = sink and Tap(sink)
+        with ExitStack() as ours:
+            ends = [requests, lifeline, *([self._tap.writing_end] if self._tap else [])]
+            parent.fork([ours.enter_context(closing(end)).fileno() for end in ends])
 
     def died_idle(self) -> bool:
         return self._requests.poll()
 
-    def answer(self, call: bytes) -> bytes:
+    def answer(self, call: bytes, origin: Origin | None = None) -> bytes:
+        if self._tap:
+            self._tap.origin = origin
         try:
             if self._context:  # not sooner, since the warm parent may have modules to import first
                 self._requests.send(self._context)
@@ -117,6 +126,9 @@ class WorkerProcess:
             return self._requests.recv_bytes()
         except (EOFError, OSError):
             raise self._ending() from None
+        finally:
+            if self._tap:
+                self._tap.flush()
 
     def kill(self) -> None:
         """End it and its children, from any thread and without waiting."""
@@ -140,9 +152,16 @@ class WorkerProcess:
 class SlotProcesses:
     """The processes of one slot: one for each recent owner, of which one works at a time."""
 
-    def __init__(self, parent: WarmParent, environment: Mapping[str, str], *, gpus: str) -> None:
-        """``gpus`` are the devices that its processes may see."""
-        self._parent = parent
+    def __init__(
+        self,
+        parent: WarmParent,
+        environment: Mapping[str, str],
+        *,
+        gpus: str,
+        sink: Sink | None = None,
+    ) -> None:
+        """``gpus`` are the devices that its processes may see. ``sink`` gets what they print."""
+        self._parent, self._sink = parent, sink
         self._environment = {**environment, **WORKER_VARIABLES, "CUDA_VISIBLE_DEVICES": gpus}
         self._most = WARM_PER_GPU if gpus else WARM_PER_CPU
         self._warm: dict[object, WorkerProcess] = {}
@@ -160,9 +179,11 @@ class SlotProcesses:
             process = self._warm.pop(key, None)
             if len(self._warm) >= self._most:
                 self._warm.pop(next(iter(self._warm))).close()
-            process = process or WorkerProcess(self._parent, request.preload, self._environment)
+            process = process or WorkerProcess(
+                self._parent, request.preload, self._environment, self._sink
+            )
             self._warm[key] = process
-        return process.answer(request.call)
+        return process.answer(request.call, request.origin)
 
     @cached_property
     def gpu_fault(self) -> str | None:

@@ -23,6 +23,7 @@ from nstar.spec import placement
 from nstar_services.executors import machine
 from nstar_services.executors.base import Executor, Greeting, Node
 from nstar_services.executors.messages import NETWORK_MODULES, WorkerRequest
+from nstar_services.executors.output import Piece, Sink
 from nstar_services.executors.processes import WORKER_VARIABLES
 from nstar_services.guards import guard_ray
 
@@ -52,11 +53,15 @@ def _actor_class() -> type:
                 import nstar
 
                 self._version = nstar.__version__
+                from nstar_services.executors.output import Outbox
                 from nstar_services.executors.processes import SlotProcesses, WarmParent
 
                 # Ray would leave every GPU in sight of a worker that reserves none.
                 devices = os.environ["CUDA_VISIBLE_DEVICES"] if gpus else ""
-                self._processes = SlotProcesses(WarmParent(), os.environ, gpus=devices)
+                self._outbox = Outbox()
+                self._processes = SlotProcesses(
+                    WarmParent(), os.environ, gpus=devices, sink=self._outbox.put
+                )
                 self._processes.warm_up(NETWORK_MODULES)
             except Exception as error:
                 self._problem = f"{type(error).__name__}: {error}"
@@ -80,19 +85,35 @@ def _actor_class() -> type:
             }
 
         def answer(self, request: "WorkerRequest") -> bytes:
-            return self._processes.answer(request)
+            try:
+                return self._processes.answer(request)
+            finally:
+                self._outbox.wait_until_delivered()
+
+        def output(self) -> "list[Piece]":
+            return self._outbox.take()
 
     return NstarWorker
 
 
 class RayWorker:
-    def __init__(self, actor: Any, kill: Callable[[Any], None]) -> None:
+    def __init__(self, actor: Any, kill: Callable[[Any], None], sink: Sink) -> None:
         self._actor, self._kill = actor, kill
+        self._listener = threading.Thread(target=self._listen, args=[sink], daemon=True)
+
+    def _listen(self, sink: Sink) -> None:
+        output = self._actor.output.options(concurrency_group="output")
+        with suppress(Exception):  # the actor has gone, which its other calls report
+            while True:
+                for piece in output.remote().future().result():
+                    sink(piece)
 
     def greet(self) -> Future[Greeting]:
         return self._actor.greet.remote().future()
 
     def send(self, request: WorkerRequest) -> Future[bytes]:
+        if self._listener.ident is None:  # not sooner, since its node may be refused
+            self._listener.start()
         return self._actor.answer.remote(request).future()
 
     def stop(self) -> None:
@@ -142,7 +163,7 @@ class RayExecutor(Executor):
             (self._join if self.address else self._start)(quiet)
         finally:
             signal.signal(signal.SIGTERM, handler)  # Ray puts its own in
-        self._actor: Any = ray.remote(_actor_class())
+        self._actor: Any = ray.remote(concurrency_groups={"output": 1})(_actor_class())
         self._survey()
         self.connected = True
         for watch in (self._watch_nodes, self._watch_head):  # a survey blocks if the head is gone
@@ -213,7 +234,7 @@ class RayExecutor(Executor):
             "NSTAR_CACHE_DIR": str(self._settings.cache_folder),
         }
         actor = self._actor.options(max_restarts=0, **options).remote(gpus, folders)
-        return RayWorker(actor, self._ray.kill)
+        return RayWorker(actor, self._ray.kill, self.on_output)
 
     def close(self) -> None:
         """Leave no process behind. Ray itself ends the workers of a driver that has gone."""

@@ -19,6 +19,7 @@ _KEPT = (
     schema.sweeps,
     schema.documents,
     schema.events,
+    schema.logs,
     schema.recipes,
     schema.trials,
     schema.members,

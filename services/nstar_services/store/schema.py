@@ -95,6 +95,7 @@ sweeps = Table(
     Column("owner", Text, nullable=False, server_default="operator"),
     Column("urgent", Boolean, nullable=False, server_default=false()),  # put above the cap
     Column("seconds_left", Double),
+    Column("printed", BigInteger, nullable=False, server_default="0"),  # where its logs end
     CheckConstraint(
         "state IN ('queued', 'running', 'paused', 'succeeded', 'partial', 'failed', 'cancelled')",
         name="state",
@@ -122,6 +123,21 @@ events = Table(
     _required("kind", Text),
     _required("message", AnyText),
     Index(None, "sweep", "number"),
+)
+
+# What workers printed. `start` and `stop` place an entry in all of its sweep's output.
+logs = Table(
+    "nstar_logs",
+    metadata,
+    _of_sweep(primary_key=True),
+    _key("stop", BigInteger),
+    _required("start", BigInteger),
+    _required("at", Double),  # on its host's clock
+    _required("arm", AnyText),
+    _required("axis", AnyText),
+    _required("x", Double),
+    _required("host", AnyText),
+    _required("text", LargeBinary),
 )
 
 # Sweeps that a user has changed, and the dispatcher has yet to look at.

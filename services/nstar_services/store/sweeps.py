@@ -106,6 +106,7 @@ def _status(row: Row[Any], workers: Row[Any] | None) -> Status:
         notices=row.notices,
         faults=row.faults,
         engines=row.engines or (),
+        has_logs=row.printed > 0,
         mlflow_backlog=0 if exported else max(1, row.done - row.exported_trials),
         created_at=_time(row.created_at),
         started_at=row.started_at and _time(row.started_at),

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field
 
 from nstar.data import files
-from nstar.data.images import read_images
+from nstar.data.images import ImageSet, check_unread, read_images
 from nstar.data.splits import Sizes, independent_sizes
 from nstar.errors import InputError, Problem, SpecError, TooLargeError
 from nstar.maths.sphere import multiplicity
@@ -106,7 +106,8 @@ class Images(Task):
 
     kind: Literal["images"]
     file: Annotated[str, Field(min_length=1, max_length=1024)]
-    """CIFAR-10's archive or unpacked folder (Python or binary), or an `.npz` of `x` and `y`."""
+    """A folder, tar or zip with pictures as `train/<class>/*` and `test/<class>/*`, or with
+    CIFAR-10's batches (Python or binary). Or an `.npz` of `x` and `y`."""
     test_rows: Count | None = None
     """Images held out for testing, drawn anew for each seed. Unset: the file's own test set, or
     else a quarter of the images."""
@@ -137,10 +138,11 @@ class Images(Task):
     def pinned(self, data_folder: Path) -> Self:
         try:
             path = files.locate(data_folder, self.file, allow_folder=True)
+            check_unread(path)
             sha256 = files.digest(path)
             if self.sha256 not in (None, sha256):
                 raise InputError(f"its hash is now {sha256}; remove `sha256` to use it as it is")
-            images = read_images(path)
+            images = self._read(data_folder, sha256)
             found = {
                 "sha256": sha256,
                 "shape": images.x.shape[1:],
@@ -151,12 +153,22 @@ class Images(Task):
             task = self.model_copy(update=found)
             split = images.split_of_copies(task.held_out_rows(), reserve=self.reserve)
         except InputError as error:
-            raise SpecError([Problem("file", str(error))]) from None
+            raise SpecError(Problem("file", line) for line in str(error).splitlines()) from None
         return task.model_copy(update={"split": split and tuple(split.sizes(by_group=False))})
 
     def notices(self, data_folder: Path) -> tuple[str, ...]:
-        note = f"{self.file}: Some images are identical. None is both trained and tested on."
-        return (note,) if self.split else ()
+        notes = self._read(data_folder, self.sha256).notes if self.sha256 else ()
+        copies = ["Some images are identical. None is both trained and tested on."]
+        return tuple(f"{self.file}: {note}" for note in (*notes, *(copies if self.split else ())))
+
+    def _read(self, data_folder: Path, sha256: str) -> ImageSet:
+        def verified() -> Path:
+            path = files.locate(data_folder, self.file, allow_folder=True)
+            if files.digest(path) != sha256:
+                raise InputError("it changed while it was read; submit again once it is complete")
+            return path
+
+        return read_images(sha256, verified)
 
     def shape_at(self, d: int) -> tuple[int, int, int] | None:
         """The shape of the images served at d, if it is known and there is one."""

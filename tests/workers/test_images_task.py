@@ -27,6 +27,7 @@ BATCHES = {"data_batch_1": slice(0, 10), "data_batch_2": slice(10, 20), "test_ba
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NSTAR_DATA_DIR", str(tmp_path))
+    monkeypatch.setenv("NSTAR_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path
 
 

@@ -1,6 +1,6 @@
 """Labelled images from the data folder."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +25,11 @@ class ImageSource:
     """
 
     def __init__(self, task: Images, *, d: int, root_seed: int, seed: int, pilot: bool) -> None:
-        self._images = read_images(files.verified(task.file, task.sha256, allow_folder=True))
         shape = task.shape_at(d)
-        if task.rows is None or shape is None:
+        if task.sha256 is None or task.rows is None or shape is None:
             raise InputError("the images task must be pinned to its file before it is run")
+        fetch = partial(files.verified, task.file, task.sha256, allow_folder=True)
+        self._images = read_images(task.sha256, fetch)
         self.shape, self._noise, self._root_seed, self._seed = shape, task.noise, root_seed, seed
         copied = self._images if task.split else None
         self._split = split = _split(task.rows, task.held_out_rows(), task.reserve, copied)

@@ -19,6 +19,10 @@ class UnavailableError(NstarError):
     """Something that nstar needs is down, full or taken."""
 
 
+class DiskFullError(UnavailableError):
+    """A disk or a quota is full. The same request can succeed once there is room."""
+
+
 class UnauthorizedError(UnavailableError):
     """The token is missing or wrong."""
 

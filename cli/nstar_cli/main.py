@@ -1,6 +1,7 @@
 """The `nstar` command. Every command imports what it needs when it runs, so `--help` is instant."""
 
 import gc
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -12,6 +13,7 @@ from nstar.errors import NstarError
 from nstar_cli import examples, fit, run, service, sweeps, upkeep
 from nstar_papers.bietti import commands as bietti
 from nstar_papers.wang_wu import commands as wang_wu
+from nstar_services import disk
 
 app = typer.Typer(
     help="How many samples n does a model need as the input dimension d grows?",
@@ -59,6 +61,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # labels may not fit the locale
+    if isinstance(sys.stderr, io.TextIOWrapper) and sys.stderr is sys.__stderr__:
+        sys.stderr = disk.forgiving(sys.stderr)
     gc.set_threshold(100_000)  # a command is mostly imports, which make no garbage
     try:
         app(prog_name="nstar")

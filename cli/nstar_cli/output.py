@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nstar.errors import InputError, UnavailableError
+from nstar.errors import DiskFullError, InputError, UnavailableError
+from nstar_services import disk
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -52,5 +53,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
+        if disk.is_full(error):
+            raise DiskFullError(disk.message(folder, error.strerror or "")) from None
         raise UnavailableError(f"Cannot write to {folder}: {error.strerror}.") from None
     say(f"Files: {folder}")

@@ -8,6 +8,7 @@ import typer
 
 from nstar_cli.options import AsJson, DataDir, Out, Plugins, SpecPath, settings_with
 from nstar_cli.output import say, show, writable_folder, write_files
+from nstar_services import disk
 
 
 def run(
@@ -39,7 +40,8 @@ def run(
             raise typer.Exit(1)
         with Store.open(settings) as store:
             made = files(store.study(sweep.id), settings.home)
-            write_files(folder or settings.home / "reports" / sweep.id, made)
+            folder = folder or settings.home / "reports" / sweep.id
+            disk.patiently(lambda: write_files(folder, made), say)
             if session.flush() and (link := store.status(sweep.id).links.mlflow):
                 served = settings.mlflow_tracking_uri or live_service(settings)
                 say(f"MLflow: {link}" + ("" if served else " (start it with `nstar ui`)"))

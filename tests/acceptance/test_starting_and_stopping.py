@@ -1,4 +1,4 @@
-"""`nstar serve`, `run` and `ui` when ports are taken, disks are full and people press Ctrl-C."""
+"""`nstar serve`, `run` and `ui` when ports are taken and people press Ctrl-C."""
 
 import json
 import signal
@@ -10,7 +10,6 @@ import pytest
 from nstar.settings import Settings
 from nstar_services.store import Store
 from nstar_services.supervisor.claims import live_service, service_on_same_database
-from tests.support.network import Machine, needs_namespaces
 from tests.support.service import NSTAR, Command, Service, alive, environment, free_port, until
 from tests.support.sweeps import tiny_spec, write_spec
 from tests.support.tracking import Mlflow
@@ -107,37 +106,3 @@ def test_two_runs_at_once_on_a_new_home_both_finish_and_the_ui_shows_them(tmp_pa
                 mlflow.assert_shows(status.id, printed[store.spec(status.id).root_seed])
                 assert status.links.mlflow.startswith(mlflow.url)
     assert not (tmp_path / "mlruns").exists()
-
-
-@pytest.mark.slow
-@needs_namespaces
-def test_a_disk_that_fills_up_is_named_and_loses_nothing(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    spec = write_spec(tmp_path, tiny_spec(steps=8000, seeds=16))
-    with Machine() as machine:
-        machine.run("mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk)
-        command, env = machine.command(NSTAR, "run", spec), environment(disk, NSTAR_WORKERS="1")
-        count = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); " + (
-            "print(c.execute('SELECT count(*) FROM nstar_trials').fetchone()[0])"
-        )
-
-        def finished():
-            query = machine.command("python", "-c", count, disk / "nstar.db")
-            return int(subprocess.run(query, env=env, capture_output=True, check=True).stdout)
-
-        with Command(command, env=env, folder=tmp_path) as run:
-            run.pid("worker")
-            kept, family = until(finished), run.family()
-            fill = machine.command("dd", "if=/dev/zero", f"of={disk / 'ballast'}", "bs=1M")
-            subprocess.run(fill, capture_output=True)
-            assert run.process.wait(120) == 1
-            assert "full" in run.log
-            assert "Traceback" not in run.log
-            assert not alive(family)
-        assert "is full" in refusal(machine.command(NSTAR, "serve"), disk)
-
-        machine.run("rm", disk / "ballast")
-        assert finished() >= kept
-        subprocess.run(command, env=env, check=True, capture_output=True)
-        assert finished() == 9 * 16

@@ -16,6 +16,7 @@ from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.finisher import Finisher
 from nstar_services.dispatcher.retries import Attempts, Cause, Trial
+from nstar_services.dispatcher.room import Room
 from nstar_services.dispatcher.sweep import ActiveSweep
 from nstar_services.executors.messages import WorkerReply
 from nstar_services.store.queue import LeadLostError, Queue
@@ -28,7 +29,8 @@ ADMISSION_SECONDS = 0.03
 
 
 class ActiveSweeps:
-    def __init__(self, queue: Queue, finisher: Finisher, *, max_attempts: int) -> None:
+    def __init__(self, queue: Queue, finisher: Finisher, room: Room, *, max_attempts: int) -> None:
+        self.room = room
         self.sweeps: dict[str, ActiveSweep] = {}
         self.arrivals: dict[str, Header] = {}
         """Sweeps to load."""
@@ -170,6 +172,8 @@ class ActiveSweeps:
     def end(self, task: Assignment, outcome: WorkerReply | Failure) -> None:
         if isinstance(outcome, WorkerReply) and outcome.edited:
             outcome = self._start_over(task.sweep, f"{outcome.edited[0]} has changed")
+        if isinstance(outcome, Failure):
+            outcome = self.room.excused(task.sweep, outcome)
         if not isinstance(job := task.work, Job):
             task.curve.subject.busy = False
             if self._is_on(task.sweep):

@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from sqlalchemy import URL, Connection
 
-from nstar.errors import UnavailableError
+from nstar.errors import DiskFullError, UnavailableError
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.store import Store, Worker, new_holder
 from nstar_services.store.database import Database
@@ -20,29 +20,39 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 OUTAGE_SECONDS = 60.0
-"""How long the dispatcher holds on to finished work for a database that is down."""
+"""How long a single run waits for a database that is down. A service never gives up."""
 STUCK_SECONDS = 300.0
 """A dispatcher whose loop has not turned for this long makes way for another."""
 
 
 class RetryingDatabase(Database):
-    """Waits out an outage, so that the jobs that ran during it are not lost."""
+    """Waits out an outage, so that the jobs that ran during it are not lost.
 
-    def __init__(self, url: URL, stopping: threading.Event) -> None:
+    It gives up after ``patience`` seconds, but never on a full disk.
+    """
+
+    def __init__(self, url: URL, stopping: threading.Event, patience: float) -> None:
         super().__init__(url, durable=False)
-        self._stopping = stopping
+        self._stopping, self._patience = stopping, patience
+        self.awaited: dict[int, UnavailableError] = {}
+        """By thread, the fault that it is waiting out."""
 
     def run(self, work: Callable[[Connection], R], *, write: bool) -> R:
-        deadline = None
-        while True:
-            try:
-                return super().run(work, write=write)
-            except UnavailableError as error:
-                if deadline is None:
-                    log.warning("%s", error)
-                    deadline = time.monotonic() + OUTAGE_SECONDS
-                if time.monotonic() > deadline or self._stopping.wait(0.25):
-                    raise
+        deadline, thread = None, threading.get_ident()
+        try:
+            while True:
+                try:
+                    return super().run(work, write=write)
+                except UnavailableError as error:
+                    if deadline is None:
+                        log.warning("%s", error)
+                    if deadline is None or isinstance(error, DiskFullError):
+                        deadline = time.monotonic() + self._patience
+                    self.awaited[thread] = error
+                    if time.monotonic() > deadline or self._stopping.wait(0.25):
+                        raise
+        finally:
+            self.awaited.pop(thread, None)
 
 
 @dataclass(frozen=True)
@@ -54,13 +64,17 @@ class PoolHealth:
     workers: tuple[Worker, ...] = ()
     cpus: float = 0
     gpus: float = 0
+    full_disk: str | None = None
 
 
 class Leadership:
     """Heartbeats come from a thread, since starting Ray keeps the loop busy for seconds."""
 
-    def __init__(self, store: Store, seconds: float, on_lost: Callable[[str], None]) -> None:
-        self.holder = new_holder()
+    def __init__(
+        self, store: Store, loops: RetryingDatabase, seconds: float, on_lost: Callable[[str], None]
+    ) -> None:
+        """``loops`` is the loop's own way to the database, in which it may have to wait."""
+        self.holder, self._loops = new_holder(), loops
         self._store, self._seconds, self._on_lost = store, seconds, on_lost
         self._queue = Queue(store.database, self.holder)
         self._report = PoolHealth(False, "the dispatcher is starting")
@@ -88,6 +102,10 @@ class Leadership:
         while True:
             self._wake.clear()
             now, report = time.monotonic(), self._report
+            for fault in self._loops.awaited.copy().values():
+                full = str(fault) if isinstance(fault, DiskFullError) else None
+                report = replace(report, up=False, detail=str(fault), full_disk=full)
+                self._turned = now
             if now - self._turned > STUCK_SECONDS:
                 return self._on_lost("The dispatcher is stuck.")
             with self._beating, suppress(UnavailableError):

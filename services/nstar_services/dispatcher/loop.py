@@ -13,9 +13,15 @@ from nstar.settings import Settings
 from nstar.status import ENDED, SweepState
 from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.finisher import Finisher
-from nstar_services.dispatcher.leadership import Leadership, PoolHealth, RetryingDatabase
+from nstar_services.dispatcher.leadership import (
+    OUTAGE_SECONDS,
+    Leadership,
+    PoolHealth,
+    RetryingDatabase,
+)
 from nstar_services.dispatcher.pool import WorkerPool
 from nstar_services.dispatcher.recorder import Recorder
+from nstar_services.dispatcher.room import Room
 from nstar_services.dispatcher.scheduler import Scheduler
 from nstar_services.executors.base import Executor
 from nstar_services.plugins import Watcher
@@ -52,8 +58,10 @@ def dispatch(
     with ExitStack() as stack:
         stack.callback(executor.close)
         heartbeats = stack.enter_context(Store.open(settings, durable=False))
-        store = stack.enter_context(Store(RetryingDatabase(database_url(settings), stopping)))
-        lead = Leadership(heartbeats, settings.lease_seconds, on_lost)
+        patience = OUTAGE_SECONDS if only else math.inf
+        database = RetryingDatabase(database_url(settings), stopping, patience)
+        store = stack.enter_context(Store(database))
+        lead = Leadership(heartbeats, database, settings.lease_seconds, on_lost)
         for attempt in count():
             if (now := state()) in ENDED or stopping.is_set():
                 return
@@ -92,7 +100,10 @@ class Dispatcher:
         self.recorder = Recorder(store)
         executor.on_output = self.recorder.add
         self.finisher = Finisher(store, self._queue, self.recorder)
-        self._active = ActiveSweeps(self._queue, self.finisher, max_attempts=settings.max_attempts)
+        self._room = Room(settings.home, store.database.folder)
+        self._active = ActiveSweeps(
+            self._queue, self.finisher, self._room, max_attempts=settings.max_attempts
+        )
         self._pool = WorkerPool(executor, store, settings)
         self._scheduler = Scheduler(self._active, self._pool, settings)
         self._reviewed = self._tried_connecting = -math.inf
@@ -130,6 +141,7 @@ class Dispatcher:
 
     def _review(self) -> None:
         self.finisher.check()
+        full = self._room.review()
         self._scheduler.review()
         for task, failure in self._pool.enforce():
             self._active.end(task, failure)
@@ -138,7 +150,7 @@ class Dispatcher:
                 self._active.leave_gpus(gpus, gpu_fault)
         demand = self._scheduler.demand()
         needed = demand or self._active.unplaced or not self._only or self._executor.connected
-        if needed and not self._executor.connected:
+        if needed and not (self._executor.connected or full):
             self._connect()
         if self._executor.connected:
             self._pool.resize(demand)
@@ -147,8 +159,9 @@ class Dispatcher:
         fault, nodes = self._pool.fault() if needed else None, self._executor.nodes
         self._lead.report(
             PoolHealth(
-                up=fault is None,
-                detail=fault or "; ".join(self._pool.refusals()) or None,
+                up=not (full or fault),
+                full_disk=full,
+                detail=full or fault or "; ".join(self._pool.refusals()) or None,
                 workers=tuple(self._pool.workers()),
                 cpus=sum(node.cpus for node in nodes),
                 gpus=sum(node.gpus for node in nodes),

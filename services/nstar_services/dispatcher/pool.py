@@ -261,7 +261,8 @@ class WorkerPool:
             elif now - max(slot.greeted, slot.since) > CHECK_SECONDS:
                 self._check(slot)
         endings: list[Ending] = []
-        for slot in [slot for slot in self.slots if slot.tasks]:
+        # A reply that came while the loop waited for the database is not late.
+        for slot in [slot for slot in self.slots if slot.tasks and not slot.tasks[0][1].done()]:
             unwanted_since = slot.tasks[0][0].unwanted_since
             if now - slot.since > limit:
                 message = f"A job passed the time limit of {limit:g} s (NSTAR_JOB_SECONDS)."

@@ -80,6 +80,8 @@ class Scheduler:
             self.turns.charge(task, outcome.seconds, final=True)
 
     def _task(self, sweep: ActiveSweep, slot: Slot) -> Assignment | None:
+        if self._active.room.awaited_by(sweep):
+            return None
         for subject in sweep.unexamined():
             # On a worker like those that will train it, unless none of that kind is asked for.
             suits = subject.gpus == slot.gpus or sweep.pending[subject.gpus] <= 0
@@ -158,8 +160,8 @@ class Scheduler:
             task.unwanted_since = None if gainers else task.unwanted_since or time.monotonic()
         reasons: dict[float, str] = {}
         for sweep in self._unpaused():
-            reason = None
-            if sweep not in served and (kinds := +sweep.pending):
+            reason = self._active.room.reason_of(sweep)
+            if not reason and sweep not in served and (kinds := +sweep.pending):
                 gpus = min(kinds)
                 reason = reasons[gpus] = reasons.get(gpus) or self._pool.shortage(gpus)
             if sweep.wait_for(reason):

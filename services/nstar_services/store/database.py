@@ -13,8 +13,9 @@ from sqlalchemy import URL, Connection, Double, Table, create_engine, event, exc
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from nstar.errors import InputError, UnavailableError
+from nstar.errors import DiskFullError, InputError, UnavailableError
 from nstar.settings import Settings
+from nstar_services import disk
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects.sqlite import Insert
@@ -24,6 +25,7 @@ R = TypeVar("R")
 
 _PAUSES = (0.0, 0.05, 0.2, 0.5)
 _CONFLICTS = ("40001", "40P01")  # PostgreSQL undid a transaction to let another through
+_DISK_FULL = "53100"
 
 
 class Now(FunctionElement[float]):
@@ -74,6 +76,7 @@ class Database:
     def __init__(self, url: URL, *, durable: bool = True) -> None:
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database if self.is_sqlite else url.set("postgresql", query={}))
+        self.folder = Path(self.name).parent if self.is_sqlite else None
         self._durable = durable
         # SQLite's writers poll for its lock with long sleeps, so threads queue here instead.
         self._turn = threading.Lock() if self.is_sqlite else nullcontext()
@@ -129,8 +132,12 @@ class Database:
                 conflict = getattr(error.orig, "sqlstate", None) in _CONFLICTS
                 pause = next(pauses, None) if error.connection_invalidated or conflict else None
                 if pause is None:
-                    raise self.unavailable(error.orig) from error
-                time.sleep(pause)
+                    fault = self.unavailable(error.orig)
+                    if not (
+                        self.folder and disk.is_full(fault) and disk.spend_reserve(self.folder)
+                    ):
+                        raise fault from error
+                time.sleep(pause or 0)
 
     def any_rows(self, table: Table) -> bool:
         """False if the table is surely empty. It opens no transaction of its own, for speed."""
@@ -142,6 +149,12 @@ class Database:
 
     def unavailable(self, cause: BaseException | None) -> UnavailableError:
         reason = str(cause).strip().partition("\n")[0]
+        # SQLite has other words for a quota, and for a log that it cannot open or map.
+        vague = reason in ("disk I/O error", "unable to open database file")
+        if self.folder and (disk.is_full(cause) or (vague and disk.refuses(self.folder))):
+            return DiskFullError(disk.message(self.folder, "SQLite cannot write"))
+        if disk.is_full(cause) or getattr(cause, "sqlstate", None) == _DISK_FULL:
+            return DiskFullError(disk.message(f"the database {self.name}"))
         return UnavailableError(f"The database {self.name} cannot be used: {reason}")
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, select
 
 from nstar.errors import UnavailableError
 from nstar.status import Component
+from nstar_services import disk
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
 from nstar_services.store.schema import heartbeats, leases, locks, sweeps
 
@@ -101,6 +102,15 @@ def heartbeat(connection: Connection, component: str) -> Row[Any] | None:
     return None if row is None or _known_dead(row.process) else row
 
 
+def full_disk(connection: Connection, workers: Row[Any] | None) -> str | None:
+    """Why all work waits for room, given that heartbeat. On SQLite's disk, none may be written."""
+    if workers is not None and (told := workers.figures.get("full_disk")):
+        return told
+    url = connection.engine.url
+    sqlite = url.get_backend_name() == "sqlite"
+    return disk.shortage(Path(url.database or "").parent) if sqlite else None
+
+
 class Liveness(Transactional):
     @writes
     def hold(self, connection: Connection, name: str, holder: str, seconds: float) -> bool:
@@ -123,13 +133,15 @@ class Liveness(Transactional):
         workers: Sequence[Worker] = (),
         cpus: float = 0,
         gpus: float = 0,
+        full_disk: str | None = None,
     ) -> None:
         """Say how a component is. It counts as down after ``seconds``, or this process's death."""
+        figures = {"workers": list(map(asdict, workers)), "cpus": cpus, "gpus": gpus}
         values = {
             "process": new_holder(),
             "up": up,
             "detail": detail,
-            "figures": {"workers": list(map(asdict, workers)), "cpus": cpus, "gpus": gpus},
+            "figures": figures | {"full_disk": full_disk},
             "expires_at": Now() + seconds,
         }
         beat = upsert(connection.dialect.name, heartbeats).values(component=component, **values)
@@ -152,6 +164,8 @@ class Liveness(Transactional):
     @reads
     def _part(self, connection: Connection, name: str) -> Component:
         beat = heartbeat(connection, name)
+        if name == "workers" and (reason := full_disk(connection, beat)):
+            return Component(up=False, detail=reason)
         return Component(up=bool(beat and beat.up), detail=beat.detail if beat else _SILENT[name])
 
     @reads

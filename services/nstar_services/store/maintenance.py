@@ -3,9 +3,10 @@
 import shutil
 import tempfile
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
-from sqlalchemy import Connection, delete, exists, func, insert, select, text
+from sqlalchemy import Connection, delete, exists, func, insert, select, text, tuple_
 from sqlalchemy.exc import IntegrityError
 
 from nstar.errors import ConflictError, InputError, UnavailableError
@@ -13,6 +14,7 @@ from nstar_services.store import schema
 from nstar_services.store.database import Database, Transactional, put, sqlite_url, writes
 from nstar_services.store.migrations import migrate, stored_revision
 from nstar_services.store.records import ITS_TRIAL
+from nstar_services.store.room import ROWS_AT_A_TIME, give_back, making_room
 
 # Leases, locks and heartbeats describe processes, which a backup does not bring back.
 _KEPT = (
@@ -46,15 +48,19 @@ class Maintenance(Transactional):
         """Delete the cached trials that no sweep uses, and say how many there were."""
         stale = select(schema.trials.c.recipe).where(_UNUSED).distinct()
         pruned = 0
-        # A recipe at a time, so that a running service is never locked out for long.
+        # A little at a time, so that a service is never locked out, and a full disk will do.
         for recipe in self.database.run(lambda c: c.scalars(stale).all(), write=False):
             with suppress(IntegrityError):  # a sweep has just taken these trials up
-                pruned += self._prune(recipe)
+                while count := making_room(self.database, partial(self._prune, recipe)):
+                    pruned += count
+        give_back(self.database)
         return pruned
 
     @writes
     def _prune(self, connection: Connection, recipe: str) -> int:
-        drop = delete(schema.trials).where(schema.trials.c.recipe == recipe, _UNUSED)
+        key = schema.trials.primary_key.columns
+        some = select(*key).where(schema.trials.c.recipe == recipe, _UNUSED).limit(ROWS_AT_A_TIME)
+        drop = delete(schema.trials).where(tuple_(*key).in_(some.correlate(None)))
         return connection.execute(drop).rowcount
 
     def backup(self, path: Path) -> int:

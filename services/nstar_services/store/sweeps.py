@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -19,16 +20,18 @@ from sqlalchemy import (
     insert,
     or_,
     select,
+    tuple_,
     update,
 )
 
-from nstar.errors import ConflictError, NotFoundError
+from nstar.errors import ConflictError, DiskFullError, NotFoundError
 from nstar.spec.kinds import AS_STORED
 from nstar.spec.sweep import SweepSpec
-from nstar.status import ENDED, Event, Links, Status, SweepPage, SweepState, TrialCounts
+from nstar.status import ENDED, Event, Fault, Links, Status, SweepPage, SweepState, TrialCounts
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
-from nstar_services.store.health import NO_DISPATCHER, heartbeat
+from nstar_services.store.health import NO_DISPATCHER, full_disk, heartbeat
 from nstar_services.store.people import THE_OPERATOR, Caller, person_name
+from nstar_services.store.room import ROWS_AT_A_TIME, give_back, making_room
 from nstar_services.store.schema import documents, events, inbox, members, sweeps
 
 ACTIVE = ("queued", "running")
@@ -73,8 +76,13 @@ def _time(seconds: float) -> datetime:
 
 
 def statuses(connection: Connection, rows: Sequence[Row[Any]]) -> list[Status]:
-    workers = heartbeat(connection, "workers") if any(row.state in ACTIVE for row in rows) else None
-    return [_status(row, workers) for row in rows]
+    active = any(row.state in ACTIVE for row in rows)
+    workers = heartbeat(connection, "workers") if active else None
+    found = [_status(row, workers) for row in rows]
+    if active and (reason := full_disk(connection, workers)):
+        paused = {"waiting_for": reason}
+        return [each.model_copy(update=paused) if each.state in ACTIVE else each for each in found]
+    return found
 
 
 def _waiting_for(row: Row[Any], workers: Row[Any] | None) -> str | None:
@@ -184,6 +192,8 @@ class Sweeps(Transactional):
 
     @writes
     def _submit(self, connection: Connection, values: dict[str, Any], spec: str) -> Status:
+        if reason := full_disk(connection, heartbeat(connection, "workers")):
+            raise DiskFullError(f"The sweep was not accepted. {reason}")
         new = upsert(connection.dialect.name, sweeps).values(created_at=Now(), **values)
         if row := connection.execute(new.on_conflict_do_nothing().returning(sweeps)).first():
             connection.execute(insert(documents), {"sweep": row.number, "spec": spec})
@@ -229,8 +239,11 @@ class Sweeps(Transactional):
         rows = connection.execute(history.order_by(events.c.number).offset(bounded(offset)))
         return [Event(at=_time(row.at), kind=row.kind, message=row.message) for row in rows]
 
+    def cancel(self, sweep_id: str, *, by: Caller = THE_OPERATOR) -> Status:
+        return making_room(self.database, lambda: self._cancel(sweep_id, by))
+
     @writes
-    def cancel(self, connection: Connection, sweep_id: str, *, by: Caller = THE_OPERATOR) -> Status:
+    def _cancel(self, connection: Connection, sweep_id: str, by: Caller) -> Status:
         row = _owned(connection, sweep_id, by, "cancel it")
         ended = {"state": "cancelled", "pending": 0, "ended_at": Now()}
         message = "Cancelled. Finished trials are kept."
@@ -297,12 +310,33 @@ class Sweeps(Transactional):
         It waits for MLflow to show the end, as runs left open there could never be closed.
         """
         deadline = time.monotonic() + wait_seconds
-        while not self._delete(sweep_id, by):
+        while not self._delete_somehow(sweep_id, by):
             if time.monotonic() > deadline:
                 raise ConflictError(
                     f"MLflow does not show the end of sweep {sweep_id} yet; delete it once it does."
                 )
             time.sleep(0.2)
+        give_back(self.database)
+
+    def _delete_somehow(self, sweep_id: str, by: Caller) -> bool:
+        """A full disk has no room for the log of one large deletion, but has for small ones."""
+        with suppress(DiskFullError):
+            return self._delete(sweep_id, by)
+        while making_room(self.database, lambda: self._shed(sweep_id, by)):
+            pass
+        return making_room(self.database, lambda: self._delete(sweep_id, by))
+
+    @writes
+    def _shed(self, connection: Connection, sweep_id: str, by: Caller) -> bool:
+        """Drop some of an ended sweep's rows. If no more follows, it must not pass for whole."""
+        if (row := _owned(connection, sweep_id, by, "delete it")).state not in ENDED:
+            return False
+        fault = Fault(message="The sweep is partly deleted. Delete it again, or retry it.")
+        marked = update(sweeps).values(state="failed", faults=[fault.model_dump()])
+        connection.execute(marked.where(sweeps.c.number == row.number))
+        key = members.primary_key.columns
+        some = select(*key).where(members.c.sweep == row.number).limit(ROWS_AT_A_TIME)
+        return bool(connection.execute(delete(members).where(tuple_(*key).in_(some))).rowcount)
 
     @writes
     def _delete(self, connection: Connection, sweep_id: str, by: Caller) -> bool:

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import hashlib
 import os
-import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -14,11 +13,10 @@ from typing import IO, Literal
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
+from nstar_services import disk
 from nstar_services.tracking.location import without_logins
 
 Role = Literal["serve", "ui"]
-
-_LEAST_FREE_BYTES = 8 * 2**20
 
 
 def local_url(host: str, port: int) -> str:
@@ -42,24 +40,22 @@ def require_port(host: str, port: int, *, option: str) -> None:
 
 
 def require_disk(settings: Settings) -> None:
-    """Raise unless `NSTAR_HOME` exists or can be made, and has room."""
+    """Raise unless `NSTAR_HOME` exists or can be made. On a full disk, its reserve is the room."""
     try:
-        settings.home.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(settings.home).free
+        with disk.writing(settings.home):
+            settings.home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         message = f"NSTAR_HOME ({settings.home}) cannot be used: {error.strerror}."
         raise UnavailableError(message) from None
-    if free < _LEAST_FREE_BYTES:
-        raise UnavailableError(
-            f"The disk that holds NSTAR_HOME ({settings.home}) is full: {free / 2**20:.1f} MiB are"
-            " free. Finished trials are kept, and the work can go on once there is room."
-        )
+    if disk.refuses(settings.home):
+        disk.spend_reserve(settings.home)
 
 
 def appending(path: Path) -> IO[bytes]:
     try:
-        path.parent.mkdir(exist_ok=True)
-        return path.open("ab")
+        with disk.writing(path.parent):
+            path.parent.mkdir(exist_ok=True)
+            return path.open("ab")
     except OSError as error:
         raise UnavailableError(f"Cannot write to {path}: {error.strerror}.") from None
 
@@ -93,8 +89,8 @@ def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
                 )
             time.sleep(0.02)
         file.truncate(0)
-        file.write(f"{url} {_database_mark(settings)} {os.getpid()}\n".encode())
-        file.flush()
+        with disk.writing(settings.home):
+            os.write(file.fileno(), f"{url} {_database_mark(settings)} {os.getpid()}\n".encode())
         yield
 
 

@@ -182,7 +182,7 @@ def _supervise(
 ) -> None:
     """Signals that ask for a stop are only noted, so that none cuts the clean-up short."""
     children = [Child(name, commands[name], settings, announce=announce) for name in commands]
-    awaited, full = dict(on_ready), False
+    awaited = dict(on_ready)
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
@@ -198,13 +198,6 @@ def _supervise(
             for url in list(awaited):
                 if _listening(url):
                     awaited.pop(url)()
-            try:
-                require_disk(settings)
-                full = False
-            except UnavailableError as error:
-                if not full:
-                    announce(str(error))
-                full = True
             time.sleep(0.1)
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from nstar.errors import NotFoundError, NstarError
 from nstar.settings import Settings
+from nstar_services import disk
 from nstar_services.executors.processes import WarmParent
 from nstar_services.restarts import MOST_FAILURES
 from nstar_services.supervisor import claims
@@ -123,7 +124,6 @@ class Session:
                     announced = True
                     why = self._trouble(store) or ""
                     _say(f"Waiting up to {self.flush_seconds:g} s for MLflow. {why}".strip())
-                claims.require_disk(self._settings)
                 self.ensure_exporting()
                 time.sleep(0.02)
         return True
@@ -131,6 +131,8 @@ class Session:
     def _trouble(self, store: "Store") -> str | None:
         from nstar_services.store.health import NO_EXPORTER
 
+        if full := disk.shortage(self._settings.home):
+            return full
         if self._exporter.failures:
             return f"The exporter keeps stopping: {self._exporter.last_output()}"
         detail = store.health()["mlflow"].detail

@@ -1,22 +1,30 @@
 """Takes one submitted sweep to its end, with a dispatcher of its own while no service has one."""
 
+import sys
 import threading
 from collections.abc import Generator
+from contextlib import suppress
 
 from nstar.errors import UnavailableError
 from nstar.report.cache import load_for_drawing
 from nstar.settings import Settings
 from nstar.status import Status
+from nstar_services import disk
 from nstar_services.dispatcher.loop import dispatch
 from nstar_services.executors.local import LocalExecutor
 from nstar_services.restarts import MOST_FAILURES, RestartedThread
 from nstar_services.store import Store
 from nstar_services.supervisor.children import Child, module
-from nstar_services.supervisor.claims import require_disk, service_on_same_database
+from nstar_services.supervisor.claims import service_on_same_database
 from nstar_services.supervisor.session import Session
 
 POLL_SECONDS = 0.2
 """A dispatcher in this process ends with its sweep, which is then noticed at once."""
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):  # it may go to the same disk
+        print(message, file=sys.stderr, flush=True)
 
 
 def statuses(
@@ -34,9 +42,13 @@ def statuses(
         if settings.ray_address
         else RestartedThread("nstar dispatcher", locally)
     )
+    told = False
     try:
-        while not (status := store.status(sweep_id)).ended:
-            require_disk(settings)
+        while not (status := disk.patiently(lambda: store.status(sweep_id), _say)).ended:
+            # Also with progress off, or the run would seem to hang.
+            if (full := disk.is_full(status.waiting_for)) and not told:
+                _say(f"Paused. {status.waiting_for}")
+            told = full
             if service_on_same_database(settings):
                 dispatcher.stop()
             else:

@@ -188,4 +188,8 @@ def _stored(run: Any) -> StoredRun:
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+        try:
+            (folder / name).write_bytes(content)
+        except OSError:
+            (folder / name).unlink(missing_ok=True)  # a part would only keep the disk full
+            raise

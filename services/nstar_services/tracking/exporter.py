@@ -18,6 +18,7 @@ from nstar.report.cache import load_for_drawing
 from nstar.report.files import files
 from nstar.settings import Settings
 from nstar.status import ENDED, Status
+from nstar_services import disk
 from nstar_services.store import Store, new_holder
 from nstar_services.tracking import names
 from nstar_services.tracking.backend import Backend, MlflowError
@@ -70,7 +71,7 @@ class Exporter:
         self._process, self._backend = backend, cast(Backend, backend)
         self._holder = new_holder()
         self._attempts: TTLCache[str, _Attempt] = TTLCache(math.inf, ttl=2 * _LONGEST_PAUSE)
-        self._rested_at = 0.0
+        self._rested_at = self._full_until = 0.0
         self._problem: str | None = None
         self._client_ready = False
 
@@ -101,7 +102,11 @@ class Exporter:
                 pass  # deleted meanwhile
             except UnavailableError:
                 raise
-            except Exception:  # one sweep's trouble must not hold up the others
+            except Exception as error:  # one sweep's trouble must not hold up the others
+                if self._location.embedded and disk.refuses(self._home):
+                    disk.spend_reserve(self._home)
+                elif disk.is_full(error):
+                    self._full_until = time.monotonic() + 2 * _LONGEST_PAUSE
                 self._note_failure(sweep_id)
         return ours
 
@@ -130,6 +135,7 @@ class Exporter:
         shown = status.trials.done if layout.results else 0
         self._store.mark_exported(sweep_id, revision=behind.revision, trials=shown)
         self._attempts[sweep_id] = _Attempt(time.monotonic() + _PROGRESS_SECONDS)
+        self._full_until = 0.0
         if status.ended:
             logger.info("sweep=%s exported to MLflow", sweep_id)
         else:
@@ -151,13 +157,15 @@ class Exporter:
         return Layout(status, store.spec(status.id), results)
 
     def _most_due(self) -> str | None:
-        now = time.monotonic()
+        now, full = time.monotonic(), self._shortage()
         due: dict[str, tuple[int, float]] = {}
         for sweep_id, behind in self._store.unexported().items():
             not_before, failures = self._attempts.get(sweep_id, _Attempt())
             if not (self._only is None or sweep_id in self._only) or (
                 failures and now < not_before
             ):
+                continue
+            if full and behind.state != "cancelled":  # which may be deleted next, to make room
                 continue
             if behind.state in ENDED:
                 due[sweep_id] = 0, 0
@@ -168,6 +176,9 @@ class Exporter:
             elif now >= max(not_before, self._rested_at):
                 due[sweep_id] = 2, not_before
         return min(due, key=due.__getitem__, default=None)
+
+    def _shortage(self) -> str | None:
+        return disk.shortage(self._home) if self._location.embedded else None
 
     def _note_failure(self, sweep_id: str) -> None:
         if self._check_store() is None:  # MLflow is up, so the cause lies with this sweep
@@ -204,7 +215,9 @@ class Exporter:
                 self._store.set_mlflow_link(sweep_id, f"{self._ui_url}{mark}{route}")
 
     def _report_health(self) -> None:
-        problem = self._check_store() or self._check_server()
+        problem = self._shortage() or self._check_store() or self._check_server()
+        if not problem and time.monotonic() < self._full_until:
+            problem = disk.message(f"MLflow's store at {self._location.shown_uri}")
         if self._process.closed.is_set():
             return
         if problem != self._problem:

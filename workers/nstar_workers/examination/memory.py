@@ -32,6 +32,8 @@ def remember(recipe: Recipe, findings: BaseModel) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(findings.model_dump_json())
         draft.replace(path)
+    with suppress(OSError):
+        draft.unlink()  # what a full disk has left of it
 
 
 def _path(recipe: Recipe) -> Path:

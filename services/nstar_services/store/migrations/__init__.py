@@ -59,6 +59,7 @@ def _use_write_ahead_log(path: str) -> None:
         if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
             # Two processes that switch at once get an error, where others would wait.
             with FileLock(f"{path}.lock"):
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # only a new file takes it
                 connection.execute("PRAGMA journal_mode = WAL")
 
 

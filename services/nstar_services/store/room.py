@@ -1,0 +1,64 @@
+"""Making room on a disk that is full, where even a deletion must first be written."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from shutil import disk_usage
+from typing import Any, TypeVar
+
+from nstar.errors import DiskFullError
+from nstar_services import disk
+from nstar_services.store.database import Database
+
+R = TypeVar("R")
+
+ROWS_AT_A_TIME = 2000
+"""So many can be deleted within the reserve."""
+_PAGES_AT_A_TIME = 128
+_TRIES = 4
+_INCREMENTAL = 2
+
+
+def making_room(database: Database, step: Callable[[], R]) -> R:
+    """Take a step that stops work or frees space, with the whole reserve if it needs that."""
+    for attempt in range(_TRIES - 1):
+        with suppress(DiskFullError):
+            return step()
+        if database.folder:
+            disk.spend_reserve(database.folder, wholly=True)
+            _sqlite(database, lambda c: c.execute("PRAGMA wal_checkpoint"))  # to reuse the log
+        time.sleep(0.1 * attempt)  # another process may be trying how much room there is
+    return step()
+
+
+def give_back(database: Database) -> None:
+    """Shrink SQLite's file by what was deleted. PostgreSQL reuses such space by itself."""
+    if not (folder := database.folder):
+        return
+
+    def shrink(connection: sqlite3.Connection) -> None:
+        def ask(name: str) -> Any:
+            return connection.execute(f"PRAGMA {name}").fetchall()[0][0]
+
+        if ask("auto_vacuum") == _INCREMENTAL:
+            for _ in range(0, ask("freelist_count"), _PAGES_AT_A_TIME):
+                ask("wal_checkpoint")
+                connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
+        elif unused := ask("freelist_count"):
+            used = (ask("page_count") - unused) * ask("page_size")
+            # The file of an earlier release can shrink only once it has been written anew.
+            if used < disk_usage(folder).free:
+                connection.executescript(f"PRAGMA auto_vacuum = {_INCREMENTAL}; VACUUM")
+
+    if disk.shortage(folder):
+        disk.spend_reserve(folder, wholly=True)
+    _sqlite(database, shrink)
+    _sqlite(database, lambda c: c.execute("PRAGMA wal_checkpoint(TRUNCATE)"))
+
+
+def _sqlite(database: Database, upkeep: Callable[[sqlite3.Connection], object]) -> None:
+    """Outside any transaction. If it fails, the space is still reused."""
+    with suppress(sqlite3.Error), closing(database.engine.raw_connection()) as connection:
+        if driver := connection.driver_connection:
+            upkeep(driver)

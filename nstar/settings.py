@@ -41,7 +41,11 @@ class Settings(BaseSettings):
     database_url: str | None = None
     """A PostgreSQL or SQLite URL. Unset: SQLite in `NSTAR_HOME`."""
     data_dir: Path | None = None
-    """The only folder from which a spec can read files. Unset: `NSTAR_HOME/data`."""
+    """The only folder of its machine that a service reads data from. Unset: `NSTAR_HOME/data`."""
+    file_cache_dir: Path | None = None
+    """Where this machine keeps its copies of sweeps' data files. Unset: `NSTAR_HOME/files`."""
+    file_cache_bytes: ByteSize = ByteSize(20 * 2**30)
+    """Past this size, the copies there that have gone unused the longest are removed."""
     code_page: Literal["cp1250", "cp1251", "cp1252", "cp932", "gbk", "cp949", "cp950"] | None = None
     """Of tables that are not Unicode, such as `cp1251`. Unset: Western or East Asian, by guess."""
     cache_dir: Path | None = None
@@ -86,10 +90,12 @@ class Settings(BaseSettings):
     """The most trials in a sweep."""
     max_table_bytes: ByteSize = ByteSize(200 * 2**20)
     """The largest table."""
+    max_file_bytes: ByteSize = ByteSize(2 * 2**30)
+    """The largest data file, or folder of them, that a sweep can name or a user can upload."""
     max_trial_memory: ByteSize = ByteSize(8 * 2**30)
     """The most memory that one trial is estimated to need."""
 
-    @field_validator("home", "data_dir", "cache_dir")
+    @field_validator("home", "data_dir", "cache_dir", "file_cache_dir")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         # Child processes run with another HOME and working directory.
@@ -103,6 +109,10 @@ class Settings(BaseSettings):
     @property
     def data_folder(self) -> Path:
         return self.data_dir or self.home / "data"
+
+    @property
+    def file_cache_folder(self) -> Path:
+        return self.file_cache_dir or self.home / "files"
 
     @property
     def cache_folder(self) -> Path:

@@ -1,59 +1,47 @@
-"""The files that a spec may read: those inside the data folder, known by their content."""
+"""Files and folders, known by their content, and a worker's way to those that it was sent."""
 
 import hashlib
 import os
-import stat
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from nstar.errors import InputError
+from pydantic import ByteSize
 
-MOST_FILES = 256
-"""In a folder that a spec names."""
+from nstar.data import folders
+from nstar.data.places import Places, unreadable
+from nstar.errors import InputError, NstarError, TooLargeError
 
+Version = tuple[int, ...]
 
-def locate(data_folder: Path, name: str, *, allow_folder: bool = False) -> Path:
-    """The real path of ``name``, which must lie in the data folder once links are followed."""
-    root = Path(os.path.realpath(data_folder))
-    try:
-        # A spec written on Windows must mean the same file.
-        path = _confined(root, root / name.replace("\\", "/"), name)
-        mode = path.stat().st_mode
-    except InputError:
-        raise
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(
-            f"there is no {name!r} in the data folder, {root}. Put it there, or set NSTAR_DATA_DIR"
-        ) from None
-    except (OSError, ValueError) as error:
-        raise _unreadable(name, error) from None
-    if stat.S_ISREG(mode):
-        return path
-    if not (allow_folder and stat.S_ISDIR(mode)):
-        raise InputError(f"{name!r} is not a regular file")
-    for member in _members(path):
-        _confined(root, member, f"{name}/{member.name}")
-    return path
+_GIVEN: dict[str, Path] = {}
+"""By name, where the contents that came with this worker's request lie."""
+_FOLDER_DIGESTS: dict[Path, tuple[int, str]] = {}
 
 
-def digest(path: Path) -> str:
-    """The SHA-256 of a file, or of the names and digests of the files directly in a folder."""
-    try:
-        if path.is_dir():
-            listing = "".join(f"{digest(file)} {file.name}\n" for file in _members(path))
-            return hashlib.sha256(os.fsencode(listing)).hexdigest()
-        seen = path.stat()
-        return _file_digest(path, (seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns))
-    except OSError as error:
-        raise _unreadable(path.name, error) from None
+def receive(paths: Mapping[str, Path]) -> None:
+    _GIVEN.clear()
+    _GIVEN.update(paths)
+
+
+def given(name: str) -> Path:
+    """On a worker: where a content that its request needs lies. Read it, and never write it."""
+    if name not in _GIVEN:
+        raise NstarError(f"This job was not sent {name!r}.")
+    return _GIVEN[name]
 
 
 def verified(name: str, sha256: str | None, *, allow_folder: bool = False) -> Path:
-    """On a worker: its own copy of ``name``, which must hold what was submitted."""
+    """On a worker: the content that ``name`` had when its sweep was submitted.
+
+    A sweep of a release that stored no files is sent none, and reads this node's data folder.
+    """
+    if sha256 in _GIVEN:
+        return _GIVEN[sha256]
     from nstar.settings import load_settings
 
-    path = locate(load_settings().data_folder, name, allow_folder=allow_folder)
-    if sha256 is not None and digest(path) != sha256:
+    path = Places(load_settings().data_folder).find(name, allow_folder=allow_folder)
+    if sha256 not in (None, digest(path)) and sha256 != _without_subfolders(path):
         raise InputError(
             f"{path} is not the {name!r} that the sweep was submitted with. "
             "Restore that file and retry, or submit the sweep again"
@@ -61,35 +49,71 @@ def verified(name: str, sha256: str | None, *, allow_folder: bool = False) -> Pa
     return path
 
 
-def _confined(root: Path, path: Path, name: str) -> Path:
-    real = Path(os.path.realpath(path))
-    if not real.is_relative_to(root):
-        # The same words whether or not the target exists, so a refusal reveals nothing outside.
-        raise InputError(
-            f"{name!r} leads out of the data folder, {root}. "
-            "Copy the file there, or set NSTAR_DATA_DIR"
-        )
-    return real
-
-
-def _members(folder: Path) -> list[Path]:
-    files: list[Path] = []
+def digest(path: Path) -> str:
+    """The SHA-256 of a file, or of the paths and digests of the files in a folder."""
     try:
-        for path in folder.iterdir():
-            if path.is_file() and not path.name.startswith("."):
-                files.append(path)
-            if len(files) > MOST_FILES:
-                raise InputError(f"the folder {folder.name!r} has more than {MOST_FILES} files")
+        if not path.is_dir():
+            return _file_digest(path, version(path.stat()))
+        if _GIVEN.get(path.name) == path:  # it was checked on arrival, and is named by its digest
+            return path.name
+        files = folders.members(path)
+        state = hash(tuple((name, version(seen)) for name, seen in files))
+        if (known := _FOLDER_DIGESTS.get(path)) is None or known[0] != state:
+            digests = ((name, _sha256(f"{path}/{name}")) for name, _ in files)
+            known = _FOLDER_DIGESTS[path] = state, folders.listing_digest(digests)
+        return known[1]
     except OSError as error:
-        raise _unreadable(folder.name, error) from None
-    return sorted(files)
+        raise unreadable(path.name, error) from None
+
+
+def version(seen: os.stat_result) -> Version:
+    """It differs between two files, and after any edit."""
+    return seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
+
+
+def pieces(path: Path) -> Iterator[bytes]:
+    """The bytes of a file, or of a folder's archive, a few megabytes at a time."""
+    try:
+        if path.is_dir():
+            yield from folders.packed(path)
+            return
+        with path.open("rb") as file:
+            while piece := file.read(folders.CHUNK_BYTES):
+                yield piece
+    except OSError as error:
+        raise unreadable(path.name, error) from None
+
+
+def size(path: Path) -> int:
+    """About how many bytes its ``pieces`` have."""
+    try:
+        return folders.packed_size(path) if path.is_dir() else path.stat().st_size
+    except OSError as error:
+        raise unreadable(path.name, error) from None
+
+
+def check_size(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        most = ByteSize(limit).human_readable(separator=" ")
+        raise TooLargeError(f"{name!r} is larger than {most} (NSTAR_MAX_FILE_BYTES)")
+
+
+def _without_subfolders(path: Path) -> str | None:
+    """The digest that those releases gave a folder."""
+    if not path.is_dir():
+        return None
+    names = (name for name, _ in folders.members(path) if "/" not in name)
+    return folders.listing_digest((name, digest(path / name)) for name in names)
 
 
 @lru_cache(maxsize=1024)
-def _file_digest(path: Path, version: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _file_digest(path: Path, version: Version) -> str:
+    return _sha256(str(path))
 
 
-def _unreadable(name: str, error: Exception) -> InputError:
-    return InputError(f"cannot read {name!r}: {getattr(error, 'strerror', None) or error}")
+def _sha256(path: str) -> str:
+    sha256 = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        while piece := file.read(2**16):  # `file_digest` clears a larger buffer for each small file
+            sha256.update(piece)
+    return sha256.hexdigest()

@@ -1,12 +1,14 @@
 """What a service checks and fixes in a spec before it queues it: files, and limits."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from pydantic import ByteSize
 
+from nstar.data.places import Places
 from nstar.errors import DataFileError, InputError, Problem, SpecError
 from nstar.settings import Settings
 from nstar.spec.arms import Arm, SampleRange
@@ -15,6 +17,7 @@ from nstar.spec.consistency import MOST_CURVES, count_curves, possible_values, p
 from nstar.spec.drafts import Unknown, known, without
 from nstar.spec.errors import abridged, validated
 from nstar.spec.fields import Scaled
+from nstar.spec.kinds import Plugged
 from nstar.spec.losses import loss_problem
 from nstar.spec.recipe import Recipe
 from nstar.spec.sweep import SweepSpec
@@ -26,6 +29,20 @@ CELLS_DEEPENED = 3
 """The same for the cells at one x to which `precision` adds seeds."""
 
 Holder = TypeVar("Holder", SweepSpec, Arm)
+Find = Callable[..., Path]
+"""Gives the path of a file that a spec names, as `Places.find` does."""
+
+
+class NamedFile(NamedTuple):
+    name: str
+    sha256: str | None
+    may_be_folder: bool
+
+
+def file_of(task: Task) -> NamedFile | None:
+    if isinstance(task, Plugged) or not (name := getattr(task, "file", None)):
+        return None
+    return NamedFile(name, getattr(task, "sha256", None), getattr(task, "takes_folders", False))
 
 
 @dataclass(frozen=True)
@@ -34,17 +51,24 @@ class Admitted:
 
     spec: SweepSpec
     notices: tuple[str, ...]
+    on_disk: Mapping[str, Path] = field(default_factory=dict)
+    """By digest, those of its files that were found on this machine, and may not be stored yet."""
 
 
-def admit(spec: SweepSpec, settings: Settings, found: Iterable[Problem] = ()) -> Admitted:
+def admit(
+    spec: SweepSpec, settings: Settings, found: Iterable[Problem] = (), find: Find | None = None
+) -> Admitted:
     """Raises :class:`SpecError` for a spec past a limit, or one whose files cannot be used.
 
     ``found`` are the faults of a draft. They are raised together with those of its sound parts.
+    Without ``find``, files are those of the data folder.
     """
     problems = [*found, *known(_count_problems, spec, settings)]
     if count_curves(spec) > MOST_CURVES:
         raise SpecError(abridged(problems))
-    pinned, unusable = _pinned(spec, settings, sound=not problems)
+    paths: dict[Task, Path] = {}
+    find = find or Places(settings.data_folder).find
+    pinned, unusable = _pinned(spec, find, paths, sound=not problems)
     if pinned is not spec:  # a file's shape can rule out a d or a model
         problems += [*unusable, *abridged(problems_across(spec := pinned))]
     arms = dict(spec.arms)
@@ -64,7 +88,7 @@ def admit(spec: SweepSpec, settings: Settings, found: Iterable[Problem] = ()) ->
             cuts.append(notice)
     if problems:
         raise (DataFileError if unusable else SpecError)(abridged(problems))
-    read = (notice for task in tasks_of(spec) for notice in task.notices(settings.data_folder))
+    read = (note for task in tasks_of(spec) if task in paths for note in task.notices(paths[task]))
     return Admitted(spec.model_copy(update={"arms": arms}), (*read, *cuts))
 
 
@@ -110,8 +134,13 @@ def _trial_counts(spec: SweepSpec, label: str) -> Iterator[int]:
         yield min(cells, CELLS_DEEPENED) * (spec.most_seeds - spec.seeds)
 
 
-def _pinned(spec: SweepSpec, settings: Settings, *, sound: bool) -> tuple[SweepSpec, list[Problem]]:
-    """The spec with what its files hold, and the faults of those that cannot be used."""
+def _pinned(
+    spec: SweepSpec, find: Find, paths: dict[Task, Path], *, sound: bool
+) -> tuple[SweepSpec, list[Problem]]:
+    """The spec with what its files hold, and the faults of those that cannot be used.
+
+    ``paths`` is told where the file of each pinned task lies.
+    """
     problems: list[Problem] = []
 
     def pin(holder: Holder, path: str) -> Holder:
@@ -119,10 +148,13 @@ def _pinned(spec: SweepSpec, settings: Settings, *, sound: bool) -> tuple[SweepS
             if (task := holder.task) is None:
                 return holder
             found = task.for_pilots() if sound and spec.has_pilots(task) else task
-            found = found.pinned(settings.data_folder)
+            file = None
+            if named := file_of(found):
+                found, file = _with_file(found, named, find)
             if found is task:
                 return holder
             checked = validated(type(found), found.model_dump(), {})
+            paths.update({checked: file} if file else {})
             return holder.model_copy(update={"task": checked})
         except Unknown:
             return holder
@@ -134,6 +166,20 @@ def _pinned(spec: SweepSpec, settings: Settings, *, sound: bool) -> tuple[SweepS
     arms = {label: pin(arm, f"arms.{label}.task") for label, arm in spec.arms.items()}
     same = all(arms[label] is arm for label, arm in spec.arms.items())
     return pinned if same else pinned.model_copy(update={"arms": arms}), problems
+
+
+def _with_file(task: Task, named: NamedFile, find: Find) -> tuple[Task, Path]:
+    try:
+        path = find(named.name, named.sha256, allow_folder=named.may_be_folder)
+    except InputError as error:
+        raise SpecError([Problem("file", str(error))]) from None
+    try:
+        return task.pinned(path), path
+    except SpecError as error:  # a copy in a cache is not called what its user calls it
+        names = repr(path.name), repr(named.name)
+        raise SpecError(
+            Problem(p.path, p.message.replace(*names)) for p in error.problems
+        ) from None
 
 
 def _target_problems(spec: SweepSpec, label: str, values: Iterable[float]) -> Iterator[Problem]:

@@ -109,8 +109,8 @@ class Task(KindSection):
         """This task with samples set aside for pilot trials, if it has only so many."""
         return self
 
-    def pinned(self, data_folder: Path) -> Self:
-        """This task with what it reads from files fixed: their hash and their size.
+    def pinned(self, path: Path) -> Self:
+        """This task with what its `file`, which lies at ``path``, settles: a hash and a size.
 
         Called once, at submission. Raises ``SpecError`` with paths that start at the task.
         """
@@ -128,8 +128,8 @@ class Task(KindSection):
         """The name of what ``test_error`` measures."""
         return "error_rate" if self.class_count() else "relative_mse"
 
-    def notices(self, data_folder: Path) -> tuple[str, ...]:
-        """Sentences on how the task's files were read, shown once at submission."""
+    def notices(self, path: Path) -> tuple[str, ...]:
+        """Sentences on how the task's file was read, shown once at submission."""
         return ()
 
     def has_validation(self) -> bool:

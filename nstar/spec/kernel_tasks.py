@@ -130,19 +130,19 @@ class Images(Task):
     """Where some images are identical: the images held out, those for training, those for choosing
     a training length, and the distinct ones that test sets come from. Filled in at submission."""
 
+    takes_folders: ClassVar[bool] = True
     numerics: ClassVar[int] = 2
 
     def for_pilots(self) -> Self:
         return self.model_copy(update={"reserve": True})
 
-    def pinned(self, data_folder: Path) -> Self:
+    def pinned(self, path: Path) -> Self:
         try:
-            path = files.locate(data_folder, self.file, allow_folder=True)
             check_unread(path)
             sha256 = files.digest(path)
             if self.sha256 not in (None, sha256):
                 raise InputError(f"its hash is now {sha256}; remove `sha256` to use it as it is")
-            images = self._read(data_folder, sha256)
+            images = self._read(path, sha256)
             found = {
                 "sha256": sha256,
                 "shape": images.x.shape[1:],
@@ -156,14 +156,13 @@ class Images(Task):
             raise SpecError(Problem("file", line) for line in str(error).splitlines()) from None
         return task.model_copy(update={"split": split and tuple(split.sizes(by_group=False))})
 
-    def notices(self, data_folder: Path) -> tuple[str, ...]:
-        notes = self._read(data_folder, self.sha256).notes if self.sha256 else ()
+    def notices(self, path: Path) -> tuple[str, ...]:
+        notes = self._read(path, self.sha256).notes if self.sha256 else ()
         copies = ["Some images are identical. None is both trained and tested on."]
         return tuple(f"{self.file}: {note}" for note in (*notes, *(copies if self.split else ())))
 
-    def _read(self, data_folder: Path, sha256: str) -> ImageSet:
+    def _read(self, path: Path, sha256: str) -> ImageSet:
         def verified() -> Path:
-            path = files.locate(data_folder, self.file, allow_folder=True)
             if files.digest(path) != sha256:
                 raise InputError("it changed while it was read; submit again once it is complete")
             return path

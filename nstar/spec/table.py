@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
-from nstar.data.files import digest, locate
+from nstar.data.files import digest
 from nstar.data.limits import Limit
 from nstar.data.splits import Sizes, Split, independent_sizes
 from nstar.errors import InputError, Problem, SpecError
@@ -54,13 +54,13 @@ class TableShape(Section):
 
 
 class TableTask(Task):
-    """Rows of a table or an `.npz` in the data folder. They are split into training and test
+    """Rows of a table or an `.npz`. They are split into training and test
     rows, by group and by time where the file has them. A d below the number of features takes d of
     them, and a larger d appends standard normal noise features."""
 
     kind: Literal["table"]
     file: Name
-    """A path inside `NSTAR_DATA_DIR`: a table in a common format, or `.npz` with an array `x`."""
+    """The name of a data file: a table in a common format, or `.npz` with an array `x`."""
     target: Name = "y"
     """The column or array to predict."""
     features: Names | None = None
@@ -126,15 +126,15 @@ class TableTask(Task):
     def for_pilots(self) -> Self:
         return self.model_copy(update={"reserve": True})
 
-    def pinned(self, data_folder: Path) -> Self:
-        sha256, found, _ = self._surveyed(data_folder)
+    def pinned(self, path: Path) -> Self:
+        sha256, found, _ = self._surveyed(path)
         if self.sha256 not in (None, sha256):
             message = f"{self.file!r} has changed, and its hash is now {sha256}; remove this field"
             raise SpecError([Problem("sha256", f"{message} to use the file as it is")])
         return self.model_copy(update={"sha256": sha256, **found})
 
-    def notices(self, data_folder: Path) -> tuple[str, ...]:
-        return tuple(f"{self.file}: {note}" for note in self._surveyed(data_folder)[2])
+    def notices(self, path: Path) -> tuple[str, ...]:
+        return tuple(f"{self.file}: {note}" for note in self._surveyed(path)[2])
 
     def class_count(self) -> int | None:
         # Until the file is read, all that is known is that there are at least two.
@@ -187,9 +187,8 @@ class TableTask(Task):
         wanted = self.wanted_test_rows()
         return Split(units, wanted, ordered=ordered, reserve=self.reserve, times=times)
 
-    def _surveyed(self, data_folder: Path) -> tuple[str, dict[str, Any], tuple[str, ...]]:
+    def _surveyed(self, path: Path) -> tuple[str, dict[str, Any], tuple[str, ...]]:
         try:
-            path = locate(data_folder, self.file)
             Limit(_max_bytes()).check_bytes(path.stat().st_size)
             sha256 = digest(path)
             return sha256, *_survey(self.model_copy(update={"sha256": sha256, "shape": None}), path)

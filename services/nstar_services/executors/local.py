@@ -9,7 +9,7 @@ from functools import cached_property
 from nstar import __version__
 from nstar.settings import Settings
 from nstar.spec import placement
-from nstar_services.executors import machine
+from nstar_services.executors import machine, supplies
 from nstar_services.executors.base import Executor, Greeting, Node
 from nstar_services.executors.messages import WorkerRequest
 from nstar_services.executors.output import Sink
@@ -45,7 +45,7 @@ class LocalWorker:
         )
 
     def send(self, request: WorkerRequest) -> Future[bytes]:
-        return self.thread.submit(lambda: self._processes.answer(request))
+        return self.thread.submit(lambda: supplies.answer_here(request, self._processes.answer))
 
     def stop(self) -> None:
         self._processes.kill()

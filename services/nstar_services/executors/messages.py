@@ -1,8 +1,10 @@
 """What passes between the dispatcher and a worker. Neither side needs the other's imports."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nstar.spec.recipe import Recipe
@@ -15,6 +17,23 @@ WORKER_MODULES = ("nstar_services.executors.worker",)
 NETWORK_MODULES = (*WORKER_MODULES, *preloads.FOR_NETWORKS)
 
 
+WORKING_FOLDER = "the working folder "
+"""With the path that it had, this names a content in a copy of which users' code runs."""
+
+
+class Need(NamedTuple):
+    """A file or folder that a request needs. Its worker finds it by `nstar.data.files.given`."""
+
+    name: str
+    source: Callable[[], AbstractContextManager[Path | None]]
+    """Where it lies on the dispatcher's machine, if anywhere. This is entered outside the loop, so
+    it may be slow, and left once the request is answered. Until then the file must not change."""
+    sha256: str | None = None
+    """Its digest. Unset: it is worked out once, if a node has to be sent the content."""
+    label: str = ""
+    """What messages call it, in place of its name."""
+
+
 class WorkerRequest(NamedTuple):
     owner: str
     """Requests with different owners never share a process."""
@@ -23,6 +42,12 @@ class WorkerRequest(NamedTuple):
     call: bytes
     origin: Origin | None = None
     """Labels what it prints."""
+    needs: tuple[Need, ...] = ()
+    """An executor meets them, and sends the request as `given` returns it."""
+
+    def given(self, paths: Mapping[str, Path]) -> "WorkerRequest":
+        """With a second pickle after its call: where its needs lie on its worker's node."""
+        return self._replace(call=self.call + pickle.dumps(dict(paths)), needs=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +87,12 @@ def request(
     *,
     code: Sequence[str],
     arm: str,
+    needs: tuple[Need, ...] = (),
 ) -> WorkerRequest:
     """An arm that runs a user's code owns its processes, since that code may change any global."""
     call = pickle.dumps((action, recipe, tuple(trials), code))
     if action == "examine":
         modules = (*WORKER_MODULES, *preloads.for_examining(recipe))
-        return WorkerRequest(f"{arm}\nexamined", modules, call)  # a label is one line
+        return WorkerRequest(f"{arm}\nexamined", modules, call, needs=needs)  # a label is one line
     modules = (*WORKER_MODULES, *preloads.for_trials(recipe))
-    return WorkerRequest(arm if recipe.user_code else "", modules, call)
+    return WorkerRequest(arm if recipe.user_code else "", modules, call, needs=needs)

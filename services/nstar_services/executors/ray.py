@@ -20,12 +20,13 @@ import psutil
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 from nstar.spec import placement
-from nstar_services.executors import machine
+from nstar_services.executors import machine, supplies
 from nstar_services.executors.base import Executor, Greeting, Node
 from nstar_services.executors.messages import NETWORK_MODULES, WorkerRequest
 from nstar_services.executors.output import Piece, Sink
 from nstar_services.executors.processes import WORKER_VARIABLES
 from nstar_services.guards import guard_ray
+from nstar_services.threads import SerialThread
 
 _SURVEY_SECONDS = 1.0
 _LEAN = {
@@ -55,7 +56,9 @@ def _actor_class() -> type:
                 self._version = nstar.__version__
                 from nstar_services.executors.output import Outbox
                 from nstar_services.executors.processes import SlotProcesses, WarmParent
+                from nstar_services.executors.supplies import Receiver
 
+                self._receiver = Receiver()
                 # Ray would leave every GPU in sight of a worker that reserves none.
                 devices = os.environ["CUDA_VISIBLE_DEVICES"] if gpus else ""
                 self._outbox = Outbox()
@@ -93,12 +96,18 @@ def _actor_class() -> type:
         def output(self) -> "list[Piece]":
             return self._outbox.take()
 
+        def receive(self, method: str, *arguments: Any) -> Any:
+            return self._receiver.call(method, *arguments)
+
     return NstarWorker
 
 
 class RayWorker:
     def __init__(self, actor: Any, kill: Callable[[Any], None], sink: Sink) -> None:
         self._actor, self._kill = actor, kill
+        self._supplier: SerialThread | None = None
+        self._supplied: Future[bytes] | None = None
+        """The latest request that went through that thread, which no other may overtake."""
         self._listener = threading.Thread(target=self._listen, args=[sink], daemon=True)
 
     def _listen(self, sink: Sink) -> None:
@@ -114,9 +123,23 @@ class RayWorker:
     def send(self, request: WorkerRequest) -> Future[bytes]:
         if self._listener.ident is None:  # not sooner, since its node may be refused
             self._listener.start()
-        return self._actor.answer.remote(request).future()
+        if not request.needs and (self._supplied is None or self._supplied.done()):
+            return self._actor.answer.remote(request).future()
+        self._supplier = self._supplier or SerialThread("nstar supplier")
+        self._supplied = self._supplier.submit(
+            lambda: supplies.answer_there(request, self._answer, self._receive)
+        )
+        return self._supplied
+
+    def _answer(self, request: WorkerRequest) -> bytes:
+        return self._actor.answer.remote(request).future().result()
+
+    def _receive(self, method: str, *arguments: Any) -> Any:
+        return self._actor.receive.remote(method, *arguments).future().result()
 
     def stop(self) -> None:
+        if self._supplier:
+            self._supplier.shutdown()
         self._kill(self._actor)
 
 

@@ -1,5 +1,6 @@
 """What a worker's process does with a request. Both it and the reply travel as pickled bytes."""
 
+import io
 import math
 import pickle
 import platform
@@ -8,6 +9,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
+from nstar.data.files import receive as receive_files
 from nstar.errors import NstarError
 from nstar.plugins.faults import PluginError, own_lines
 from nstar.plugins.importing import receive
@@ -15,6 +17,7 @@ from nstar.plugins.reads import edited
 from nstar.plugins.registry import PACKAGES, built_in
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job
+from nstar_services.executors import working_folder
 from nstar_services.executors.messages import WorkerReply
 from nstar_workers import gpu_check, jobs
 from nstar_workers.datasets import Dataset
@@ -30,7 +33,9 @@ def answer(call: bytes) -> bytes:
     """Whatever a model raises is a reply, not the worker's end."""
     files: dict[str, str] = {}
     try:
-        action, recipe, trials, code = pickle.loads(call)
+        action, recipe, trials, code = pickle.load(stream := io.BytesIO(call))
+        receive_files(given := pickle.load(stream) if stream.tell() < len(call) else {})
+        code = working_folder.entered(given, code)
         files = recipe.fingerprint.files if recipe and recipe.fingerprint else {}
         reply = WorkerReply(edited=edited(files))
         pickled = pickle.dumps(reply if reply.edited else _done(action, recipe, trials, code))

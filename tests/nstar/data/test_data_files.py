@@ -5,8 +5,14 @@ import os
 
 import pytest
 
-from nstar.data.files import MOST_FILES, digest, locate, verified
+from nstar.data import folders
+from nstar.data.files import digest, verified
+from nstar.data.places import Places
 from nstar.errors import InputError
+
+
+def locate(folder, name, **options):
+    return Places(folder).find(name, **options)
 
 
 @pytest.fixture
@@ -74,8 +80,9 @@ def test_what_cannot_be_read_is_refused_with_the_cause(folder, name, message):
         locate(folder, name)
 
 
-def test_a_folder_of_very_many_files_is_refused(folder):
-    for number in range(MOST_FILES):
+def test_a_folder_of_very_many_files_is_refused(folder, monkeypatch):
+    monkeypatch.setattr(folders, "MOST_FILES", 5)
+    for number in range(5):
         (folder / "sets" / str(number)).touch()
     with pytest.raises(InputError, match="more than"):
         locate(folder, "sets", allow_folder=True)

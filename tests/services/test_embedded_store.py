@@ -11,6 +11,7 @@ from nstar_services.guards import MLFLOW_GUARDS
 from tests.support.service import environment
 
 PREPARE = """
+import sqlite3
 import mlflow
 from mlflow.entities import Dataset, DatasetInput, InputTag
 from nstar.settings import load_settings
@@ -27,13 +28,20 @@ for folder in ("new", "upgraded"):
     client.log_metric(run, "error", 0.25, timestamp=1, step=8)
     data = DatasetInput(Dataset("table", "digest", "local", "{}"), [InputTag("use", "training")])
     client.log_inputs(run, [data])
+    with sqlite3.connect(prepared(folder).database) as database:
+        database.execute(
+            "INSERT INTO spans (trace_id, experiment_id, span_id, status, content,"
+            " start_time_unix_nano, end_time_unix_nano) VALUES ('t', 0, 's', 'OK', '{}', 3, 10)"
+        )
 
 (prepared("upgraded").folder / "version").write_text("an earlier MLflow")
 prepared("upgraded")
 embedded.CHECKED_VERSIONS.clear()
 mlflow.MlflowClient(prepared("unchecked").uri)
-mlflow.MlflowClient("sqlite:///own.db")
 """
+OWN = "import mlflow; mlflow.MlflowClient('sqlite:///own.db')"
+GENERATED = "GENERATED ALWAYS AS (end_time_unix_nano - start_time_unix_nano) STORED"
+"""The one clause that triggers stand in for, as SQLite 3.26 lacks it."""
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +52,10 @@ def query(tmp_path_factory):
 
     def rows(store, sql):
         path = home / "own.db" if store == "own" else home / store / "mlflow.db"
+        if store == "own" and not path.exists():
+            if sqlite3.sqlite_version_info < (3, 31):
+                pytest.skip("left to itself, MLflow refuses this SQLite")
+            subprocess.run([sys.executable, "-c", OWN], env=env, cwd=home, check=True)
         with closing(sqlite3.connect(path)) as database:
             return set(database.execute(sql))
 
@@ -60,7 +72,7 @@ EACH_TABLE = "FROM sqlite_master t, pragma_{}(t.name) c WHERE t.type = 'table'"
         "SELECT name FROM workspaces",
         # SQLite ignores the length of a VARCHAR.
         "SELECT t.name, c.name, rtrim(c.type, '(0123456789)'), c.`notnull`, c.pk > 0 "
-        + EACH_TABLE.format("table_info"),
+        + EACH_TABLE.format("table_xinfo"),
         "SELECT t.name, c.`table`, c.`from`, c.`to`, c.on_update, c.on_delete "
         + EACH_TABLE.format("foreign_key_list"),
         "SELECT t.name, (SELECT group_concat(name) FROM "
@@ -79,8 +91,11 @@ def test_a_new_store_has_the_tables_that_the_migrations_give(query, sql):
 def test_under_another_mlflow_the_schema_is_exactly_that_of_the_migrations(query, store):
     def schema(of):
         # Alembic writes a table's constraints in any order.
-        parts = query(of, "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
-        return sorted(sorted(line.strip(", \t") for line in sql.split("\n")) for (sql,) in parts)
+        parts = query(
+            of, "SELECT sql FROM sqlite_master WHERE sql != '' AND name NOT LIKE 'nstar%'"
+        )
+        lines = (sql.replace(GENERATED, "").split("\n") for (sql,) in parts)
+        return sorted(sorted(line.strip(", \t") for line in part) for part in lines)
 
     assert schema(store) == schema("own")
     assert query(store, "PRAGMA user_version") == {(0,)}
@@ -91,3 +106,10 @@ def test_an_upgrade_keeps_the_runs(query):
     metrics = "SELECT key, step, value FROM metrics JOIN runs USING (run_uuid)"
     assert query("upgraded", metrics) == {("error", 8, 0.25)}
     assert query("upgraded", "SELECT name, value FROM input_tags") == {("use", "training")}
+
+
+@pytest.mark.parametrize("store", ["new", "upgraded", "unchecked"])
+def test_no_store_has_a_column_that_an_old_sqlite_cannot_read(query, store):
+    assert query(store, "SELECT name FROM sqlite_master WHERE sql LIKE '%GENERATED%'") == set()
+    spans = set() if store == "unchecked" else {(7,)}
+    assert query(store, "SELECT duration_ns FROM spans") == spans

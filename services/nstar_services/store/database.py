@@ -1,21 +1,27 @@
-"""Connections and transactions, with all that differs between SQLite and PostgreSQL."""
+"""Connections and transactions, with all that differs between SQLite and PostgreSQL.
+
+Statements must run on SQLite 3.26, which RHEL 8 has. So they have no RETURNING, UPDATE FROM, FILTER
+or NULLS LAST, and at most 999 parameters; a migration drops a column with `batch_alter_table`.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Connection, Double, Table, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Double, NullPool, Table, create_engine, event, exc, make_url
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from nstar.errors import DiskFullError, InputError, UnavailableError
 from nstar.settings import Settings
 from nstar_services import disk
+from nstar_services.sharing.mounts import is_shared
+from nstar_services.sharing.sqlite import SharedFile
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects.sqlite import Insert
@@ -23,6 +29,9 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
+MOST_PARAMETERS = 900
+"""The longest list for one `IN`."""
+_SHARED_POLL_SECONDS = 1.0
 _PAUSES = (0.0, 0.05, 0.2, 0.5)
 _CONFLICTS = ("40001", "40P01")  # PostgreSQL undid a transaction to let another through
 _DISK_FULL = "53100"
@@ -70,25 +79,27 @@ class Database:
 
     Without ``durable``, a commit to SQLite does not wait for the disk. It is then lost only with
     the machine, and so with its writer, whose successor repeats the work. PostgreSQL can crash
-    while its clients live on, so there every commit waits.
+    while its clients live on, so there every commit waits. So it does in a file that hosts share.
     """
 
     def __init__(self, url: URL, *, durable: bool = True) -> None:
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database if self.is_sqlite else url.set("postgresql", query={}))
         self.folder = Path(self.name).parent if self.is_sqlite else None
-        self._durable = durable
+        shared = self.is_sqlite and is_shared(Path(self.name).parent)
+        self.shared = SharedFile(Path(self.name)) if shared else None
+        self._durable = durable or shared
         # SQLite's writers poll for its lock with long sleeps, so threads queue here instead.
-        self._turn = threading.Lock() if self.is_sqlite else nullcontext()
-        patience = {"timeout": 30} if self.is_sqlite else _tcp_limits(url)
-        self.engine = create_engine(
-            url,
-            connect_args=patience,
-            pool_size=8,
-            max_overflow=40 if self.is_sqlite else 12,
-            pool_use_lifo=True,
-            hide_parameters=True,
-        )
+        self._writing = threading.Lock() if self.is_sqlite else nullcontext()
+        pool: dict[str, Any] = {
+            "connect_args": {"timeout": 30} if self.is_sqlite else _tcp_limits(url),
+            "pool_size": 8,
+            "max_overflow": 40 if self.is_sqlite else 12,
+            "pool_use_lifo": True,
+        }
+        if self.shared:
+            pool = {"creator": self.shared.connect, "poolclass": NullPool}
+        self.engine = create_engine(url, hide_parameters=True, **pool)
         event.listen(self.engine, "connect", self._configure)
 
     def _configure(self, connection: Any, record: Any) -> None:
@@ -103,15 +114,34 @@ class Database:
         connection.execute("SET extra_float_digits = 3")
         connection.commit()
 
+    def poll_seconds(self, wanted: float) -> float:
+        """The rest between two looks. A file that hosts share serves one of them at a time."""
+        return max(wanted, _SHARED_POLL_SECONDS) if self.shared else wanted
+
+    def turn(self, *, write: bool) -> AbstractContextManager[object]:
+        """A connection is opened and closed within it."""
+        if self.shared:
+            return self.shared.turn()
+        return self._writing if write else nullcontext()
+
     @contextmanager
-    def begin(self, *, write: bool) -> Iterator[Connection]:
-        """One transaction. A reader sees the database as it was at one moment."""
-        with self._turn if write else nullcontext(), self.engine.connect() as connection:
+    def begin(self, *, write: bool, cascade: bool = True) -> Iterator[Connection]:
+        """One transaction. A reader sees the database as it was at one moment.
+
+        Without ``cascade``, SQLite ignores foreign keys, so that a table can be made anew and the
+        rows that refer to it stay.
+        """
+        with self.turn(write=write), self.engine.connect() as connection:
             if self.is_sqlite:
+                if not cascade:
+                    connection.detach()  # from the pool
+                    connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
             elif not write:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
+            if write and self.shared:
+                self.shared.require_turn()
             connection.commit()
 
     def run(self, work: Callable[[Connection], R], *, write: bool) -> R:
@@ -142,9 +172,9 @@ class Database:
     def any_rows(self, table: Table) -> bool:
         """False if the table is surely empty. It opens no transaction of its own, for speed."""
         try:
-            with self.engine.connect() as connection:
+            with self.turn(write=False), self.engine.connect() as connection:
                 return bool(connection.exec_driver_sql(f"SELECT 1 FROM {table.name} LIMIT 1").all())
-        except exc.SQLAlchemyError:
+        except (exc.SQLAlchemyError, UnavailableError):
             return True  # the caller's next transaction reports the fault
 
     def unavailable(self, cause: BaseException | None) -> UnavailableError:
@@ -170,6 +200,11 @@ def _tcp_limits(url: URL) -> dict[str, int]:
 def upsert(dialect: str, table: Table) -> "Insert":
     """An INSERT that takes an ON CONFLICT clause. Only the dialect in use is loaded."""
     return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+
+
+def changes(connection: Connection, statement: "Insert") -> bool:
+    """Run an INSERT with an ON CONFLICT clause, and say whether it has written a row."""
+    return connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount > 0
 
 
 def put(

@@ -16,7 +16,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, select
 from nstar.errors import UnavailableError
 from nstar.status import Component
 from nstar_services import disk
-from nstar_services.store.database import Now, Transactional, reads, upsert, writes
+from nstar_services.store.database import Now, Transactional, changes, reads, upsert, writes
 from nstar_services.store.schema import heartbeats, leases, locks, sweeps
 
 HEARTBEAT_SECONDS = 15.0
@@ -88,7 +88,7 @@ def take_lock(connection: Connection, name: str, holder: str, seconds: float) ->
     values = {"holder": holder, "expires_at": Now() + seconds}
     take = upsert(connection.dialect.name, locks).values(name=name, **values)
     take = take.on_conflict_do_update(index_elements=["name"], set_=values, where=free)
-    return connection.scalar(take.returning(locks.c.name)) is not None
+    return changes(connection, take)
 
 
 _FRESH = select(heartbeats).where(

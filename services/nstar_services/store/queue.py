@@ -14,7 +14,15 @@ from sqlalchemy import Connection, bindparam, delete, func, select, update
 from nstar.errors import NstarError
 from nstar.status import ENDED, Fault, SweepState
 from nstar.trials import Job, TrialRecord
-from nstar_services.store.database import Database, Now, Transactional, put, reads, writes
+from nstar_services.store.database import (
+    MOST_PARAMETERS,
+    Database,
+    Now,
+    Transactional,
+    put,
+    reads,
+    writes,
+)
 from nstar_services.store.health import take_lock
 from nstar_services.store.records import ITS_TRIAL, trial_row
 from nstar_services.store.results import versions_of
@@ -32,7 +40,6 @@ from nstar_services.store.sweeps import ACTIVE, add_event, spec_of
 from nstar_services.store.updates import Errors, Header, Member, Place, Stored, Update, apply
 
 LEAD = "dispatcher"
-_MOST_NEWS = 5000
 _MOST_MEMBERS = 50_000
 _WRITERS_TURN_SECONDS = 0.11  # SQLite's waiting writers look every 0.1 s
 
@@ -100,7 +107,7 @@ class Queue(Transactional):
 
     @reads
     def _unread(self, connection: Connection) -> tuple[list[int], dict[str, Header | None]]:
-        rows = connection.execute(select(inbox).limit(_MOST_NEWS)).all()
+        rows = connection.execute(select(inbox).limit(MOST_PARAMETERS)).all()
         changed = dict.fromkeys(row.sweep_id for row in rows)
         found = connection.execute(_HEADERS.where(sweeps.c.id.in_(list(changed))))
         return [row.number for row in rows], changed | {row.id: Header(*row) for row in found}
@@ -142,8 +149,14 @@ class Queue(Transactional):
     ) -> dict[tuple[int, int], Errors]:
         """The finished trials of a recipe among the first ``seeds``, by n and seed."""
         query = select(trials.c.n, trials.c.seed, trials.c.test_error, trials.c.train_error)
-        query = query.where(trials.c.recipe == key, trials.c.n.in_(sizes), trials.c.seed < seeds)
-        return {(n, s): Errors(test, train) for n, s, test, train in connection.execute(query)}
+        query, listed = query.where(trials.c.recipe == key, trials.c.seed < seeds), list(sizes)
+        return {
+            (n, seed): Errors(test, train)
+            for start in range(0, len(listed), MOST_PARAMETERS)
+            for n, seed, test, train in connection.execute(
+                query.where(trials.c.n.in_(listed[start : start + MOST_PARAMETERS]))
+            )
+        }
 
     @reads
     def strikes(self, connection: Connection) -> dict[str, dict[tuple[int, int], float]]:

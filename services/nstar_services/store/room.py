@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from shutil import disk_usage
 from typing import Any, TypeVar
 
-from nstar.errors import DiskFullError
+from nstar.errors import DiskFullError, UnavailableError
 from nstar_services import disk
 from nstar_services.store.database import Database
 
@@ -59,6 +59,10 @@ def give_back(database: Database) -> None:
 
 def _sqlite(database: Database, upkeep: Callable[[sqlite3.Connection], object]) -> None:
     """Outside any transaction. If it fails, the space is still reused."""
-    with suppress(sqlite3.Error), closing(database.engine.raw_connection()) as connection:
+    with (
+        suppress(sqlite3.Error, UnavailableError),
+        database.turn(write=False),
+        closing(database.engine.raw_connection()) as connection,
+    ):
         if driver := connection.driver_connection:
             upkeep(driver)

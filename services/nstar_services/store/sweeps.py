@@ -28,7 +28,7 @@ from nstar.errors import ConflictError, DiskFullError, NotFoundError
 from nstar.spec.kinds import AS_STORED
 from nstar.spec.sweep import SweepSpec
 from nstar.status import ENDED, Event, Fault, Links, Status, SweepPage, SweepState, TrialCounts
-from nstar_services.store.database import Now, Transactional, reads, upsert, writes
+from nstar_services.store.database import Now, Transactional, changes, reads, upsert, writes
 from nstar_services.store.health import NO_DISPATCHER, full_disk, heartbeat
 from nstar_services.store.people import THE_OPERATOR, Caller, person_name
 from nstar_services.store.room import ROWS_AT_A_TIME, give_back, making_room
@@ -139,9 +139,10 @@ def _move(
 ) -> Status:
     message += "" if by.name == row.owner else " The operator did this."
     values["seconds_left"] = None
-    change = update(sweeps).where(sweeps.c.number == row.number).returning(sweeps)
+    change = update(sweeps).where(sweeps.c.number == row.number)
     change = change.values(revision=sweeps.c.revision + 1, waiting_for=None, **values)
-    return _announce(connection, connection.execute(change).one(), kind, message)
+    connection.execute(change)
+    return _announce(connection, find(connection, row.id), kind, message)
 
 
 def _steer(
@@ -195,7 +196,8 @@ class Sweeps(Transactional):
         if reason := full_disk(connection, heartbeat(connection, "workers")):
             raise DiskFullError(f"The sweep was not accepted. {reason}")
         new = upsert(connection.dialect.name, sweeps).values(created_at=Now(), **values)
-        if row := connection.execute(new.on_conflict_do_nothing().returning(sweeps)).first():
+        if changes(connection, new.on_conflict_do_nothing()):
+            row = find(connection, values["id"])
             connection.execute(insert(documents), {"sweep": row.number, "spec": spec})
             return _announce(connection, row, "submitted", "Submitted.")
         # With no key, this is a repeat of a commit whose reply was lost.

@@ -73,7 +73,7 @@ class Backend:
         logging.getLogger("alembic").setLevel(logging.WARNING)
         if self._location.embedded:
             embedded.prepare(self._location)
-            embedded.defer_syncs()
+            embedded.steer_connections(self._location, durable=False)
         return MlflowClient(self._location.uri)
 
     def connect(self) -> None:

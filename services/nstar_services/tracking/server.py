@@ -20,6 +20,7 @@ def main() -> None:
     location = Location.of(load_settings())
     configure()
     # MLflow's server reads these as it is imported; `mlflow server` sets them the same way.
+    # They are not public, hence the narrow pin on MLflow.
     os.environ.update(
         _MLFLOW_SERVER_FILE_STORE=location.uri,
         _MLFLOW_SERVER_REGISTRY_STORE=location.uri,
@@ -37,6 +38,7 @@ def main() -> None:
         os.environ.setdefault("MLFLOW_SERVER_CORS_ALLOWED_ORIGINS", origin)
     if location.embedded:
         embedded.prepare(location)
+        embedded.steer_connections(location, durable=True)
     from mlflow.server.fastapi_app import app
 
     uvicorn.run(  # one process, where `mlflow server` is sixteen

@@ -8,6 +8,7 @@ import pytest
 
 from nstar_services.store import Store, new_holder
 from nstar_services.store.queue import LeadLostError, Queue
+from nstar_services.store.schema import inbox
 from tests.support.service import environment, until
 from tests.support.stored import job_of, record, spec_of, update_of
 
@@ -156,3 +157,12 @@ def test_news_is_delivered_once(store, queue):
     assert queue.has_news()
     assert queue.news() == {kept: queue.load(kept).header, gone: None}
     assert not queue.has_news()
+
+
+def test_long_lists_fit_in_a_statement(store, queue):
+    queue.claim("a", JOB)
+    commit(queue, "a")
+    assert len(queue.cached(JOB.recipe.key, range(2000, 0, -1), 3)) == 9
+    with store.database.begin(write=True) as connection:
+        connection.execute(inbox.insert(), [{"sweep_id": str(i)} for i in range(1200)])
+    assert len(queue.news() | queue.news()) == 1200

@@ -31,7 +31,7 @@ def described(connection):
     parts = ("columns", "pk_constraint", "foreign_keys", "indexes", "check_constraints")
     return {
         (table, part): sorted(map(repr, found)) if isinstance(found, list) else found
-        for table in schema.metadata.tables
+        for table in inspector.get_table_names()
         for part in (*parts, "unique_constraints")
         for found in [getattr(inspector, f"get_{part}")(table)]
     }

@@ -5,11 +5,11 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-from filelock import FileLock
-from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select, text
+from sqlalchemy import Column, Connection, MetaData, String, Table, exc, inspect, select, text
 
 from nstar import __version__
 from nstar.errors import UnavailableError
+from nstar_services.sharing.locks import locked
 from nstar_services.store.database import Database
 from nstar_services.store.schema import metadata
 
@@ -25,6 +25,9 @@ def revisions() -> list[str]:
 
 
 def stored_revision(connection: Connection) -> str | None:
+    if connection.dialect.name == "sqlite":
+        # In an old SQLite, only a query notices that another connection has changed the schema.
+        connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").all()
     if not inspect(connection).has_table(VERSION.name):
         return None
     return connection.scalar(select(VERSION))
@@ -36,12 +39,15 @@ def migrate(database: Database) -> None:
         if database.is_sqlite:
             Path(database.name).parent.mkdir(parents=True, exist_ok=True)
         current = database.run(lambda c: _is_current(database, c), write=False)
-        if database.is_sqlite:
+        if database.is_sqlite and not database.shared:
             _use_write_ahead_log(database.name)
+        if not current:
+            with database.begin(write=True, cascade=False) as connection:
+                _upgrade(database, connection)
+    except exc.DBAPIError as error:
+        raise database.unavailable(error.orig) from error
     except (OSError, sqlite3.Error) as error:
         raise database.unavailable(error) from error
-    if not current:
-        database.run(lambda c: _upgrade(database, c), write=True)
 
 
 def _is_current(database: Database, connection: Connection) -> bool:
@@ -58,7 +64,7 @@ def _use_write_ahead_log(path: str) -> None:
     with closing(sqlite3.connect(path, timeout=30)) as connection:
         if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
             # Two processes that switch at once get an error, where others would wait.
-            with FileLock(f"{path}.lock"):
+            with locked(Path(f"{path}.lock")):
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # only a new file takes it
                 connection.execute("PRAGMA journal_mode = WAL")
 

@@ -20,7 +20,8 @@ documents = sa.table(
 
 
 def upgrade() -> None:
-    op.drop_column("nstar_sweeps", "request")
+    with op.batch_alter_table("nstar_sweeps", table_kwargs={"sqlite_autoincrement": True}) as table:
+        table.drop_column("request")
     op.alter_column("nstar_members", "d", new_column_name="x")
     with op.batch_alter_table("nstar_members", table_kwargs={"sqlite_with_rowid": False}) as table:
         table.alter_column("x", type_=sa.Double())

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from nstar.data.copies import are_expected, equal_rows
 from nstar.data.kept import Arrays, kept
-from nstar.data.members import check_size
 from nstar.data.splits import Rows, Split
 from nstar.errors import InputError
 
@@ -49,12 +48,6 @@ class ImageSet:
         if not len(rows):
             raise InputError("every training image is also in the test set; set `test_rows`")
         return Split(units[rows], test_rows, reserve=reserve, rows=rows)
-
-
-def check_unread(path: Path) -> None:
-    """Refuses a file that is too large to be worth hashing. A tar may be half headers."""
-    if path.is_file():
-        check_size(path.stat().st_size // 2, MOST_BYTES)
 
 
 def read_images(sha256: str, verified: Callable[[], Path]) -> ImageSet:

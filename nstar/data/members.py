@@ -1,6 +1,5 @@
 """The files in a folder, a tar or a zip, by their paths in it. Nothing is unpacked to disk."""
 
-import os
 import posixpath
 import tarfile
 import unicodedata
@@ -11,12 +10,13 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from nstar.data import folders
 from nstar.errors import InputError, TooLargeError
 
 MOST_MEMBERS = 400_000
 MOST_HEADER_BYTES = 2**20
 """Of a long name, or of one member's attributes."""
-_LITTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _ZIP_NAMES_ARE_UTF8, _ZIP_IS_ENCRYPTED = 0x800, 0x1
 
 
@@ -77,15 +77,12 @@ def _is_litter(name: str) -> bool:
 
 
 def _folder(path: Path, wanted: Wanted, budget: _Budget) -> Members:
-    listed = {}
-    for top, _, names in os.walk(path):
-        for name in names:
-            file = Path(top, name)
-            listed[_plain(str(file.relative_to(path)))] = file
-    chosen = {name for name in listed if wanted(name) and not _is_litter(name)}
-    for name in chosen:
-        budget.spend(listed[name].stat().st_size)
-    return {n: file.read_bytes() if n in chosen else Unread.UNWANTED for n, file in listed.items()}
+    listed = {_plain(name): (name, seen.st_size) for name, seen in folders.members(path)}
+    chosen = {name: file for name, file in listed.items() if wanted(name) and not _is_litter(name)}
+    for _, size in chosen.values():
+        budget.spend(size)
+    read = {name: (path / file).read_bytes() for name, (file, _) in chosen.items()}
+    return {name: read.get(name, Unread.UNWANTED) for name in listed}
 
 
 def _zip(path: Path, wanted: Wanted, budget: _Budget) -> Members:

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field
 
 from nstar.data import files
-from nstar.data.images import ImageSet, check_unread, read_images
+from nstar.data.images import ImageSet, read_images
 from nstar.data.splits import Sizes, independent_sizes
 from nstar.errors import InputError, Problem, SpecError, TooLargeError
 from nstar.maths.sphere import multiplicity
@@ -138,7 +138,6 @@ class Images(Task):
 
     def pinned(self, path: Path) -> Self:
         try:
-            check_unread(path)
             sha256 = files.digest(path)
             if self.sha256 not in (None, sha256):
                 raise InputError(f"its hash is now {sha256}; remove `sha256` to use it as it is")

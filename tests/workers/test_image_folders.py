@@ -360,3 +360,10 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
         if age < 2:
             os.utime(path, (age, age))
     assert sorted(file.stem for file in path.parent.glob("*.npy")) == ["a", "c"]
+
+
+def test_a_class_may_be_a_link_to_another_folder_of_data(folder):
+    write(folder / "a", FILES)
+    (folder / "a/train/cat").rename(folder / "cats")
+    (folder / "a/train/cat").symlink_to(folder / "cats")
+    assert np.allclose(shades("a"), PIXELS)

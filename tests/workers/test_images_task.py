@@ -229,3 +229,10 @@ def test_a_source_tells_which_rows_of_the_file_it_serves(folder, more, untested)
         ):
             assert np.allclose(served, halved[rows].reshape(len(rows), -1))
         assert (source.train_labels(8) == source.train(8).y).all()
+
+
+def test_copies_are_split_as_they_were_for_stored_trials(folder):
+    which = np.arange(30) % 20
+    np.savez(folder / "a.npz", x=PIXELS[which], y=which % 2)
+    source = ImageSource(admitted("a.npz", 3072).task, d=3072, root_seed=0, seed=0, pilot=False)
+    assert source.test_rows.tolist() == [14, 4, 7, 24, 3, 23, 27]

@@ -70,7 +70,9 @@ class Settings(BaseSettings):
     lease_seconds: PositiveFloat = 15
     """How long a job, or the lead among dispatchers, is held without a heartbeat."""
     job_seconds: PositiveFloat = 3600
-    """The time limit on one job."""
+    """The time limit on one job. The time for which it is suspended does not count."""
+    slice_seconds: PositiveFloat = 2
+    """How long a job runs before it may be suspended for another sweep; on a GPU, 15 times that."""
     max_attempts: PositiveInt = 3
     """How often a job is tried before its trials count as failed."""
     flush_seconds: PositiveFloat = 120

@@ -8,9 +8,11 @@ from nstar.plugins import reads
 from nstar.plugins.faults import PluginError
 from nstar.plugins.loading import BUNDLES, describe_here
 from nstar.plugins.manifest import PluginManifest
+from nstar.plugins.stacks import write_stacks_to
 
 if __name__ == "__main__":
     folder = Path(sys.argv.pop())  # a plug-in that is also a script may read the arguments
+    write_stacks_to(os.open(folder / "stacks", os.O_WRONLY | os.O_APPEND))
     try:
         with reads.watching() as opened:
             manifest = describe_here(BUNDLES.validate_json(sys.stdin.buffer.read()))

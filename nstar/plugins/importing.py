@@ -76,12 +76,12 @@ _PICKLES: dict[str, Pickled] = {}
 """Those of the latest recipe."""
 _UNPICKLED: list[Registration] = []
 _CODE: TypeAdapter[Bundle | Pickled] = TypeAdapter(Bundle | Pickled)
-_parsed = lru_cache(maxsize=16)(_CODE.validate_json)
+parsed = lru_cache(maxsize=16)(_CODE.validate_json)
 
 
 def receive(code: Iterable[str]) -> None:
     """Keep a recipe's code, as JSON, until :func:`registered` asks for it. None of it runs yet."""
-    parts = [_parsed(part) for part in code]
+    parts = [parsed(part) for part in code]
     pickles = {part.sha256: part for part in parts if isinstance(part, Pickled)}
     if pickles and pickles != _PICKLES:
         for held in (_PICKLES, _UNPICKLED, STAND_INS):

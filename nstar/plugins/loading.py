@@ -6,9 +6,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import IO
 
 from pydantic import TypeAdapter
 
@@ -19,6 +21,7 @@ from nstar.plugins.manifest import PluginEntry, PluginManifest
 from nstar.plugins.reads import edited
 from nstar.plugins.registry import Registration, Role
 from nstar.plugins.signatures import describe
+from nstar.plugins.stacks import INSIST, Source, ending
 
 ENTRY_POINTS = "nstar.plugins"
 IMPORT_SECONDS = 300
@@ -89,22 +92,40 @@ def describe_apart(bundles: tuple[Bundle, ...]) -> PluginManifest:
 def _described(bundles: tuple[Bundle, ...], setting: object) -> PluginManifest:
     importing = f"importing {', '.join(bundle.path for bundle in bundles)}"
     with tempfile.TemporaryDirectory(prefix="nstar-") as folder:
-        try:
-            ended = subprocess.run(
-                [sys.executable, "-P", "-m", "nstar.plugins", folder],
-                input=BUNDLES.dump_json(bundles),
-                capture_output=True,
-                timeout=IMPORT_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise PluginError(f"{importing} took over {IMPORT_SECONDS} s") from None
+        # A file and not a pipe, which a process that a plug-in leaves behind would hold open.
+        output, stacks = Path(folder, "output"), Path(folder, "stacks")
+        stacks.touch()
+        with output.open("wb") as file:
+            code = _exit_code(folder, BUNDLES.dump_json(bundles), file)
         if not (reply := Path(folder, "reply.json")).exists():
-            said = ended.stderr.decode(errors="replace")[-2000:].strip()
-            raise PluginError(f"{importing} ended Python with code {ended.returncode}", said)
+            how = (
+                f"took over {IMPORT_SECONDS} s"
+                if code is None
+                else f"ended Python, which {ending(code)}"
+            )
+            said = output.read_bytes()[-2000:].decode(errors="replace").strip()
+            lines = Source(bundles).traceback(stacks.read_text(errors="replace"))
+            raise PluginError(f"{importing} {how}", "\n".join(filter(None, [said, lines])))
         manifest = PluginManifest.model_validate_json(reply.read_bytes())
     if manifest.fault:
         raise PluginError(manifest.fault)
     return manifest
+
+
+def _exit_code(folder: str, bundles: bytes, output: IO[bytes]) -> int | None:
+    """None if it takes too long. It is then asked where it is, and killed."""
+    command = [sys.executable, "-P", "-m", "nstar.plugins", folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output) as process:
+        try:
+            process.communicate(bundles, IMPORT_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.send_signal(INSIST)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            return None
+        finally:
+            process.kill()
+    return process.returncode
 
 
 def _listed(setting: str) -> list[str]:

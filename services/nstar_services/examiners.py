@@ -18,7 +18,8 @@ from nstar.settings import Settings
 from nstar.spec.recipe import Recipe
 from nstar_services.executors import machine
 from nstar_services.executors.messages import WorkerReply, next_action, request
-from nstar_services.executors.processes import SlotProcesses, WarmParent
+from nstar_services.executors.processes import WarmParent
+from nstar_services.executors.slots import SlotProcesses
 from nstar_services.plugins import code_for
 from nstar_services.store import Store
 

@@ -25,7 +25,7 @@ from nstar.spec.kinds import Offer
 from nstar.spec.recipe import Recipe
 from nstar_services.store import Store
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, START_SECONDS = 0.5, 10
 RELOAD_SECONDS = 30
 """How long a submission waits for an edited plug-in to be read again."""
 
@@ -127,23 +127,27 @@ class Watcher:
         self._store = store
         self._sources = sources(absolute(settings.plugins))
         self._watched = _Watched()
-        self._stopping = threading.Event()
+        self._stopping, self._offered = threading.Event(), threading.Event()
 
     def start(self) -> None:
-        self._reload()
+        """Sweeps have their code in the store, and do not wait long for a slow import."""
         threading.Thread(target=self._watch, name="plug-ins", daemon=True).start()
+        self._offered.wait(START_SECONDS)
 
     def stop(self) -> None:
         self._stopping.set()
 
     def _watch(self) -> None:
-        while not self._stopping.wait(POLL_SECONDS):
+        while not self._stopping.is_set():
             try:
                 # An API that has started, or a command that took this service for dead, clears it.
-                if self._watched.edited() or not _watched(self._store).host:
+                unread = not (self._watched.host and _watched(self._store).host)
+                if unread or self._watched.edited():
                     self._reload()
             except Exception:
                 log.exception("Could not publish the plug-ins; trying again")
+            self._offered.set()
+            self._stopping.wait(POLL_SECONDS)
 
     def _reload(self) -> None:
         # Hashed first, so that an edit made during the import is seen as another.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from nstar.errors import NotFoundError, NstarError, UnavailableError
 from nstar.settings import Settings, load_settings
 from nstar_services.executors import machine
-from nstar_services.executors.processes import SlotProcesses
+from nstar_services.executors.slots import SlotProcesses
 from nstar_services.supervisor.session import session_for
 
 if TYPE_CHECKING:

@@ -253,7 +253,7 @@ def test_loading_apart_imports_nothing_here_and_survives_a_crash(tmp_path):
     path = write(tmp_path, "print('chatter')\n", LINEAR_TASK, name="apart.py")
     assert [d.kind for d in describe_apart(gathered(str(path))).descriptions] == ["plane"]
     assert "nstar_plugin_apart" not in sys.modules
-    with pytest.raises(PluginError, match="ended Python with code 7"):
+    with pytest.raises(PluginError, match="ended Python, which exited with code 7"):
         describe_apart(gathered(str(write(tmp_path, "import os\nos._exit(7)"))))
 
 

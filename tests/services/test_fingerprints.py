@@ -17,7 +17,8 @@ from nstar.plugins.manifest import PluginEntry, PluginManifest, PluginRef
 from nstar.settings import load_settings
 from nstar.spec.findings import GRAIN, Fingerprint
 from nstar_services.executors.messages import request
-from nstar_services.executors.processes import SlotProcesses, WarmParent
+from nstar_services.executors.processes import WarmParent
+from nstar_services.executors.slots import SlotProcesses
 from nstar_workers.examination.sketches import sketch
 from nstar_workers.streams import Purpose, stream
 from tests.support.plugins import TORCH, spec_text, write

@@ -38,7 +38,8 @@ class Lab:
 
     def __init__(self, folder, executor="ray", **variables):
         self.folder, self.executor = folder, executor
-        self.env = environment(folder / "home", **variables)
+        # A probe that hangs then holds its slot, as tests of the order of jobs need it to.
+        self.env = environment(folder / "home", **{"NSTAR_SLICE_SECONDS": "3600"} | variables)
         self.settings = Settings(
             home=folder / "home", database_url=variables.get("NSTAR_DATABASE_URL")
         )

@@ -54,7 +54,8 @@ class Probe:
 
         time.sleep(self.seconds)
         if told("fork") and not os.fork():
-            signal.pause()
+            while True:
+                signal.pause()
         while told("hang"):
             time.sleep(0.02)
         if told("stall"):

@@ -39,6 +39,12 @@ _CACHE: LRUCache[Hashable, Samples] = LRUCache(
 _LAST_TEST: dict[Hashable, Samples] = {}
 
 
+def forget() -> None:
+    """Free the samples that are kept."""
+    _CACHE.clear()
+    _LAST_TEST.clear()
+
+
 class Dataset:
     """A recipe's data at one seed, in the task's own units. The arrays are read-only.
 

@@ -27,6 +27,12 @@ class Assignment:
     charged: float = 0.0
     """The worker seconds that it has cost its sweep and its owner so far."""
     on_gpu: bool = False
+    ran: float = 0.0
+    """Its seconds on a worker, as last reported."""
+    held: int = 0
+    """The bytes that it was last seen to hold."""
+    lateness: str | None = None
+    """Where it is, if it is taking longer than it should."""
 
 
 @dataclass(frozen=True)

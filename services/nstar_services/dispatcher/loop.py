@@ -123,7 +123,7 @@ class Dispatcher:
         active, pool = self._active, self._pool
         endings = pool.collect(0 if active.arrivals else POLL_SECONDS)
         for task, outcome in endings or ():
-            self._scheduler.account(task, outcome)
+            self._scheduler.account(task)
             active.end(task, outcome)
         if news := self._queue.has_news():
             for sweep_id, header in self._queue.news().items():
@@ -143,6 +143,7 @@ class Dispatcher:
         self.finisher.check()
         full = self._room.review()
         self._scheduler.review()
+        self._pool.release_all_but(self._active.sweeps.values())
         for task, failure in self._pool.enforce():
             self._active.end(task, failure)
         for gpus in self._scheduler.demand():

@@ -4,21 +4,30 @@ import logging
 import math
 import pickle
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import replace
 from typing import Any
 
 from nstar import __version__
 from nstar.settings import Settings
 from nstar.trials import Job
 from nstar_services.dispatcher.assignments import Assignment, Failure
+from nstar_services.dispatcher.diagnoses import DIED, Diagnosis
 from nstar_services.dispatcher.retries import Cause
-from nstar_services.executors.base import Executor, Greeting, WorkerHandle
-from nstar_services.executors.messages import Action, WorkerReply, next_action, request
+from nstar_services.dispatcher.slot import Slot
+from nstar_services.dispatcher.sweep import ActiveSweep
+from nstar_services.executors.base import Executor, Greeting
+from nstar_services.executors.messages import (
+    Action,
+    JobOrder,
+    JobReport,
+    WorkerReply,
+    WorkerRequest,
+    next_action,
+    request,
+)
 from nstar_services.executors.output import Origin
-from nstar_services.executors.processes import WorkerImportError
 from nstar_services.plugins import code_for
 from nstar_services.store import Store, Worker
 
@@ -27,36 +36,17 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 1.0
 """How long a job that nobody wants may run on. Most end sooner, and their worker stays warm."""
 
+REPORT_SECONDS = 2.0
+"""A worker reports at least so often, and only then can a job be suspended or ended."""
+
 CHECK_SECONDS, ANSWER_SECONDS, START_SECONDS = 5.0, 30.0, 300.0
 SMALL_SHARE = 0.02
 """A job that needs less of its node's memory is not worth planning for."""
+SUSPENDED_SHARE = 0.5
+"""With more of a node's memory in suspended jobs, each of its workers suspends only one."""
 
 Ending = tuple[Assignment, WorkerReply | Failure]
-
-
-@dataclass(eq=False)
-class Slot:
-    handle: WorkerHandle
-    gpus: float
-    greeting: Future[Greeting] | None
-    """Awaited from a new worker, and now and then from an idle one, to see that it lives."""
-    greeted: float = field(default_factory=time.monotonic)
-    """When the last greeting was asked for."""
-    node: str = ""
-    host: str = ""
-    pid: int = 0
-    tasks: deque[tuple[Assignment, Future[bytes]]] = field(default_factory=deque)
-    """The first is running, and the second waits at the worker."""
-    since: float = field(default_factory=time.monotonic)
-    """When it began its task, or fell idle."""
-    surplus: bool = False
-    """Its share of the cluster is wanted for something else."""
-    gpu_fault: str | None = None
-    """With one, it takes no work. It stays, so that the next worker gets another GPU."""
-
-    @property
-    def awaited(self) -> Future[Any] | None:
-        return self.tasks[0][1] if self.tasks else self.greeting
+_BLAMELESS = Failure(Cause.WITHDRAWN, "")
 
 
 class WorkerPool:
@@ -81,7 +71,9 @@ class WorkerPool:
         return faulty[0].gpu_fault if faulty and len(faulty) >= self.capacity(gpus) else None
 
     def tasks(self) -> Iterator[Assignment]:
-        return (task for slot in self.slots for task, _ in slot.tasks)
+        for slot in self.slots:
+            yield from (task for task, _ in slot.tasks)
+            yield from slot.suspended
 
     def workers(self) -> list[Worker]:
         return [
@@ -106,13 +98,25 @@ class WorkerPool:
         cpus = sum(int(node.cpus) for node in nodes)
         return min(cpus, self._settings.workers or cpus)
 
+    def _memory(self, slot: Slot) -> float:
+        nodes = self._executor.nodes
+        return next((node.memory for node in nodes if node.id == slot.node), math.inf)
+
+    def _suspended_memory(self, slot: Slot) -> list[float]:
+        tasks = (task for s in self.slots if s.node == slot.node for task in s.suspended)
+        return [max(task.memory, task.held) for task in tasks]
+
+    def can_lend(self, slot: Slot) -> bool:
+        """Whether a new task may start beside those that are suspended on the slot."""
+        roomy = sum(self._suspended_memory(slot)) <= SUSPENDED_SHARE * self._memory(slot)
+        return not slot.surplus and (len(slot.suspended) < 2 or roomy)
+
     def has_memory(self, slot: Slot, task: Assignment) -> bool:
         """Whether the task fits beside the large ones on the slot's node. Alone, it always may."""
-        total = next(
-            (node.memory for node in self._executor.nodes if node.id == slot.node), math.inf
-        )
+        total = self._memory(slot)
         neighbours = (s for s in self.slots if s.node == slot.node and s is not slot and s.tasks)
-        peaks = (max(other.memory for other, _ in s.tasks) for s in neighbours)
+        peaks = [max(max(t.memory, t.held) for t, _ in s.tasks) for s in neighbours]
+        peaks += self._suspended_memory(slot)
         # Small jobs neither wait nor count, or a stream of them would starve a large one.
         taken = sum(peak for peak in peaks if peak > total * SMALL_SHARE)
         return not taken or task.memory <= max(total - taken, total * SMALL_SHARE)
@@ -135,7 +139,7 @@ class WorkerPool:
         if not self.capacity(gpus):
             return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
         if ready := self.ready(gpus):
-            if any(slot.awaited is None and not slot.surplus for slot in ready):
+            if any(not (slot.awaited or slot.suspended or slot.surplus) for slot in ready):
                 return "needs memory that other jobs are using"
             plural = len(ready) > 1
             return f"{'all' if plural else 'the'} {unit} worker{'s are' if plural else ' is'} busy"
@@ -157,14 +161,14 @@ class WorkerPool:
                 room = gpus_left * each
                 gpus_left -= math.ceil(min(room, asked) / each)
             slots = [slot for slot in self.slots if slot.gpus == gpus]
-            slots.sort(key=lambda slot: (not slot.gpu_fault, not slot.pid, not slot.tasks))
+            slots.sort(key=lambda slot: (not slot.gpu_fault, not slot.pid, not slot.busy))
             wanted = min(room, asked)
             # An idle GPU worker stays only while no other kind of worker could want its place.
             rivals = gpus and any(other and other != gpus for other in demand)
             for index, slot in enumerate(slots):
                 slot.surplus = index >= (wanted if rivals else room)
                 tired = index >= wanted and now - slot.since > self._settings.idle_seconds
-                if not slot.tasks and (slot.surplus or tired):
+                if not slot.busy and (slot.surplus or tired):
                     self._stop(slot)
             if now >= self._next_start:
                 for _ in range(wanted - len(slots)):
@@ -172,15 +176,35 @@ class WorkerPool:
                         self.slots.append(Slot(handle, gpus, handle.greet()))
 
     def send(self, slot: Slot, task: Assignment) -> None:
-        if not slot.tasks:
-            slot.since = time.monotonic()
+        """Start the task, or resume it if it is suspended on the slot."""
+        if task in slot.suspended:
+            slot.suspended.remove(task)
+            self._order(slot, task, None)
+            return
         work, arm = task.work, f"{task.sweep.id}/{task.sweep.loading}/{task.curve.arm}"
         recipe, trials = (work.recipe, work.trials) if isinstance(work, Job) else (work, ())
         action: Action = "run" if trials else next_action(recipe)
         asked = request(action, recipe, trials, code=code_for(self._store, recipe), arm=arm)
         place = task.curve.arm, task.sweep.spec.axis_name, task.curve.x
         asked = asked._replace(origin=Origin(task.sweep.id, *place, slot.host))
-        slot.tasks.append((task, slot.handle.send(asked)))
+        if asked.owner:
+            slot.owners[asked.owner] = task.sweep
+        self._order(slot, task, asked)
+
+    def _order(self, slot: Slot, task: Assignment, asked: WorkerRequest | None) -> None:
+        if not slot.tasks:
+            slot.since = time.monotonic()
+        seconds = min(REPORT_SECONDS, self._settings.slice_seconds, self._settings.job_seconds)
+        order = JobOrder(task.token, asked, seconds, behind=bool(slot.tasks))
+        slot.tasks.append((task, slot.handle.send(order)))
+
+    def release_all_but(self, sweeps: Iterable[ActiveSweep]) -> None:
+        """End the idle processes of other sweeps' code, which gives their memory back."""
+        under_way = {*sweeps, *(task.sweep for task in self.tasks())}
+        for slot in self.slots:
+            if ended := [owner for owner, s in slot.owners.items() if s not in under_way]:
+                slot.handle.release(ended)
+                slot.owners = {o: s for o, s in slot.owners.items() if s in under_way}
 
     def collect(self, seconds: float) -> list[Ending] | None:
         """Wait for workers to answer, and return the tasks that ended. None if none answered."""
@@ -203,15 +227,41 @@ class WorkerPool:
             if not slot.pid:
                 self._greet(slot, message)
             return []
+        return self._on_report(slot, message)
+
+    def _on_report(self, slot: Slot, report: JobReport) -> list[Ending]:
         slot.since = time.monotonic()
         task, _ = slot.tasks.popleft()
-        reply: WorkerReply = pickle.loads(message)
-        if reply.error is None:
-            return [(task, reply)]
-        endings: list[Ending] = [(task, Failure(Cause.ERROR, reply.error, reply.traceback))]
-        if slot.gpus:  # after some errors a process can never use its GPU again
+        more, task.ran = report.ran - task.ran, report.ran
+        diagnosis = Diagnosis(self._store, task, report, slot.host)
+        if report.unfinished:
+            void = [self._end(slot, behind, _BLAMELESS) for behind, _ in slot.tasks]
+            slot.tasks.clear()
+            task.held, task.lateness = report.memory, diagnosis.lateness()
+            if task.ran > (limit := self._settings.job_seconds):
+                return [*void, self._end(slot, task, diagnosis.time_limit(limit))]
+            over = slot.slice_is_over(more, self._settings.slice_seconds) and not report.crowded
+            if over or _unwanted(task):
+                slot.suspended.append(task)
+            else:
+                self._order(slot, task, None)
+            return void
+        slot.job_ended()
+        task.sweep.tell(diagnosis.notices())
+        reply: WorkerReply | None = report.reply and pickle.loads(report.reply)
+        if reply and reply.error is None:
+            return [(task, _without_rest(reply, report))]
+        endings: list[Ending] = [(task, diagnosis.error(reply) if reply else diagnosis.loss())]
+        if slot.gpus and slot.suspended:  # after some errors a process can never use its GPU again
+            slot.handle.release(["", *slot.owners])
+        elif slot.gpus:  # and a new worker sees whether the GPU itself still works
             endings += self._stop(slot)
         return endings
+
+    def _end(self, slot: Slot, task: Assignment, failure: Failure) -> Ending:
+        """End an unfinished task's process, and leave the worker as it is."""
+        slot.handle.release([task.token])
+        return task, failure
 
     def _greet(self, slot: Slot, greeting: Greeting) -> None:
         slot.since, slot.host, slot.pid = time.monotonic(), greeting["host"], greeting["pid"]
@@ -232,9 +282,6 @@ class WorkerPool:
         self._stop(slot)
 
     def _on_loss(self, slot: Slot, error: BaseException) -> list[Ending]:
-        if isinstance(error, WorkerImportError):
-            reason = f"A worker on {slot.host} cannot import what it needs: {error.args[0]}"
-            return self._stop(slot, Failure(Cause.ERROR, reason))
         if slot.tasks:  # its neighbours may have gone with it, and must not cost strikes too
             for other in self.slots:
                 self._check(other)
@@ -243,8 +290,7 @@ class WorkerPool:
             self._start_fault = str(error).strip().rpartition("\n")[2][:300]
             self._next_start = time.monotonic() + min(10.0, 0.1 * 2**self._false_starts)
             log.warning("A worker died as it started: %s", self._start_fault)
-        message = "The worker died during a job: it crashed, ran out of memory, or was killed."
-        return self._stop(slot, Failure(Cause.WORKER_DIED, message, f"On {slot.host}: {error}"))
+        return self._stop(slot, Failure(Cause.WORKER_DIED, DIED, f"On {slot.host}: {error}"))
 
     def _check(self, slot: Slot) -> None:
         """Keep an idle worker from work until it has shown that it lives."""
@@ -252,32 +298,46 @@ class WorkerPool:
             slot.greeting, slot.greeted = slot.handle.greet(), time.monotonic()
 
     def enforce(self) -> list[Ending]:
-        """End jobs that are past the time limit or unwanted, and workers that do not answer."""
+        """End jobs that nobody wants, and workers that do not answer."""
         now, limit = time.monotonic(), self._settings.job_seconds
+        endings: list[Ending] = []
         for slot in [slot for slot in self.slots if not slot.tasks]:
             patience = min(limit, ANSWER_SECONDS) if slot.pid else START_SECONDS
             if slot.greeting is not None and now - slot.greeted > patience:
-                self._stop(slot)
+                endings += self._stop(slot)
             elif now - max(slot.greeted, slot.since) > CHECK_SECONDS:
                 self._check(slot)
-        endings: list[Ending] = []
-        # A reply that came while the loop waited for the database is not late.
-        for slot in [slot for slot in self.slots if slot.tasks and not slot.tasks[0][1].done()]:
-            unwanted_since = slot.tasks[0][0].unwanted_since
-            if now - slot.since > limit:
-                message = f"A job passed the time limit of {limit:g} s (NSTAR_JOB_SECONDS)."
-                where = f"Its worker on {slot.host} was ended and replaced."
-                endings += self._stop(slot, Failure(Cause.TIME_LIMIT, message, where))
-            elif unwanted_since is not None and now - unwanted_since > GRACE_SECONDS:
-                endings += self._stop(slot)
+        for slot in list(self.slots):
+            for task in [task for task in slot.suspended if _unwanted(task)]:
+                slot.suspended.remove(task)
+                endings.append(self._end(slot, task, _BLAMELESS))
+            # Before its first report, a worker may have to import torch.
+            patience = min(limit, START_SECONDS) + ANSWER_SECONDS
+            # A report that came while the loop waited for the database is not late.
+            if slot.tasks and now - slot.since > patience and not slot.tasks[0][1].done():
+                silent = f"On {slot.host}: it did not answer for {patience:g} s."
+                endings += self._stop(slot, Failure(Cause.WORKER_DIED, DIED, silent))
         return endings
 
     def _stop(self, slot: Slot, failure: Failure | None = None) -> list[Ending]:
         """Only the task that was running can be to blame."""
         self.slots.remove(slot)
         slot.handle.stop()
-        blameless = Failure(Cause.WITHDRAWN, "")
         return [
-            (task, failure if failure and not index else blameless)
+            (task, failure if failure and not index else _BLAMELESS)
             for index, (task, _) in enumerate(slot.tasks)
-        ]
+        ] + [(task, _BLAMELESS) for task in slot.suspended]
+
+
+def _unwanted(task: Assignment) -> bool:
+    since = task.unwanted_since
+    return since is not None and time.monotonic() - since > GRACE_SECONDS
+
+
+def _without_rest(reply: WorkerReply, report: JobReport) -> WorkerReply:
+    """A job's own clock runs on while it is suspended."""
+    if not report.rested:
+        return reply
+    share = report.ran / (report.ran + report.rested)
+    records = [replace(record, seconds=record.seconds * share) for record in reply.records]
+    return replace(reply, records=records, seconds=reply.seconds * share)

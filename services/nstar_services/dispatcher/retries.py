@@ -13,6 +13,7 @@ class Cause(Enum):
 
     ERROR = "error"
     TIME_LIMIT = "time_limit"
+    CRASH = "crash"
     WORKER_DIED = "worker_died"
     RESTART = "restart"
     WITHDRAWN = "withdrawn"

@@ -9,11 +9,11 @@ from nstar.trials import Job
 from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.curve import ActiveCurve
-from nstar_services.dispatcher.pool import Slot, WorkerPool
+from nstar_services.dispatcher.pool import WorkerPool
 from nstar_services.dispatcher.retries import Cause
+from nstar_services.dispatcher.slot import Slot
 from nstar_services.dispatcher.sweep import ActiveSweep
 from nstar_services.dispatcher.turns import Turns
-from nstar_services.executors.messages import WorkerReply
 
 SHORTEST_JOB, LONGEST_JOB, LONGEST_GPU_JOB = 0.05, 1.0, 20.0
 LOOKAHEAD_SECONDS = 0.25
@@ -51,33 +51,46 @@ class Scheduler:
         for depth in (0, 1):
             exhausted = set()
             for slot in self._pool.ready():
-                if len(slot.tasks) != depth or slot.surplus or slot.gpus in exhausted:
+                if len(slot.tasks) != depth or (depth and slot.suspended):
+                    continue
+                if not slot.suspended and (slot.surplus or slot.gpus in exhausted):
                     continue
                 if slot.greeting is not None or (depth and not self._ends_soon(slot)):
                     continue
                 if order is None:
                     self.turns.seat(order := self._unpaused())
                 order = self.turns.order(order, slot.gpus)
-                if task := next(filter(None, (self._task(sweep, slot) for sweep in order)), None):
+                if task := self._next(slot, order):
                     self._start(slot, task)
-                else:
+                elif not slot.suspended:
                     exhausted.add(slot.gpus)
+
+    def _next(self, slot: Slot, order: list[ActiveSweep]) -> Assignment | None:
+        """A sweep that has a job suspended on the slot spends its turn on that one."""
+        own = {s: task for task in slot.suspended for _, s in self._active.waiting_on(task)}
+        if own and slot.lent:  # those go last, and the longest suspended first among them
+            places = {sweep: slot.suspended.index(task) for sweep, task in own.items()}
+            order = sorted(order, key=lambda sweep: places.get(sweep, -1))
+        takes_new = not slot.suspended or self._pool.can_lend(slot)
+        tasks = (own.get(s) or (self._task(s, slot) if takes_new else None) for s in order)
+        return next(filter(None, tasks), None)
 
     def _ends_soon(self, slot: Slot) -> bool:
         task = slot.tasks[0][0]
-        left = task.seconds - (time.monotonic() - slot.since)
+        left = task.seconds - slot.running_for()
         timed = isinstance(task.work, Job) and task.curve.pace is not None
         return timed and abs(left) < LOOKAHEAD_SECONDS
 
     def _start(self, slot: Slot, task: Assignment) -> None:
         self.turns.begin(task, slot.gpus)
-        self._active.begin(task)
+        if task not in slot.suspended:
+            self._active.begin(task)
         self._pool.send(slot, task)
 
-    def account(self, task: Assignment, outcome: WorkerReply | Failure) -> None:
-        """A job that has ended pays what it took. One that failed has paid while it ran."""
-        if isinstance(task.work, Job) and isinstance(outcome, WorkerReply):
-            self.turns.charge(task, outcome.seconds, final=True)
+    def account(self, task: Assignment) -> None:
+        """A task that has ended pays what it took, even if it failed."""
+        if task.ran:
+            self.turns.charge(task, task.ran, final=True)
 
     def _task(self, sweep: ActiveSweep, slot: Slot) -> Assignment | None:
         if self._active.room.awaited_by(sweep):
@@ -151,12 +164,15 @@ class Scheduler:
         """Mark the tasks that nobody waits for, and tell each sweep without one why it waits."""
         for slot in self._pool.slots:
             if slot.tasks:
-                self.turns.charge(slot.tasks[0][0], time.monotonic() - slot.since)
+                self.turns.charge(slot.tasks[0][0], slot.running_for())
         self.turns.seat(self._unpaused())
-        served = set()
+        served, late = set(), dict[ActiveSweep, str]()
+        suspended = {task for slot in self._pool.slots for task in slot.suspended}
         for task in self._pool.tasks():
             gainers = [sweep for _, sweep in self._active.waiting_on(task) if not sweep.paused]
-            served.update(gainers)
+            if task not in suspended:
+                served.update(gainers)
+            late.update(dict.fromkeys(gainers, task.lateness) if task.lateness else {})
             task.unwanted_since = None if gainers else task.unwanted_since or time.monotonic()
         reasons: dict[float, str] = {}
         for sweep in self._unpaused():
@@ -164,5 +180,5 @@ class Scheduler:
             if not reason and sweep not in served and (kinds := +sweep.pending):
                 gpus = min(kinds)
                 reason = reasons[gpus] = reasons.get(gpus) or self._pool.shortage(gpus)
-            if sweep.wait_for(reason):
+            if sweep.wait_for("; ".join(filter(None, [reason, late.get(sweep)])) or None):
                 self._active.touch(sweep)

@@ -349,6 +349,12 @@ class ActiveSweep:
             self._change().notices = self._notices = [*self._notices, message]
             self.note(kind, message)
 
+    def tell(self, traces: Iterable[str]) -> None:
+        """Show what its code does to its process."""
+        for trace in traces:
+            if len(self._notices) < MOST_FAULTS:
+                self._notice("trace", trace)
+
     def note(self, kind: str, message: str) -> None:
         log.info("sweep=%s %s: %s", self.id, kind, message)
         self._events += 1

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypedDict
 
-from nstar_services.executors.messages import WorkerRequest
+from nstar_services.executors.messages import JobOrder, JobReport
 from nstar_services.executors.output import Sink
 
 
@@ -36,8 +36,10 @@ class WorkerHandle(Protocol):
 
     def greet(self) -> Future[Greeting]: ...
 
-    def send(self, request: WorkerRequest) -> Future[bytes]:
-        """The result is a pickled `WorkerReply`."""
+    def send(self, order: JobOrder) -> Future[JobReport]: ...
+
+    def release(self, names: Collection[str]) -> None:
+        """End the unfinished jobs with these tokens, and the idle processes of these owners."""
 
     def stop(self) -> None:
         """End its processes now, with all that they started."""

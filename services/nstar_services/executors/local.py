@@ -11,9 +11,10 @@ from nstar.settings import Settings
 from nstar.spec import placement
 from nstar_services.executors import machine, supplies
 from nstar_services.executors.base import Executor, Greeting, Node
-from nstar_services.executors.messages import WorkerRequest
+from nstar_services.executors.messages import JobOrder, JobReport
 from nstar_services.executors.output import Sink
-from nstar_services.executors.processes import SlotProcesses, WarmParent
+from nstar_services.executors.processes import WarmParent
+from nstar_services.executors.slots import SlotProcesses
 from nstar_services.threads import SerialThread
 
 
@@ -29,6 +30,7 @@ class LocalWorker:
         self.device, self.share = device, share
         self._parent = parent
         self._processes = SlotProcesses(parent, environment, gpus=device, sink=sink)
+        self._supplier = supplies.Supplier(self._processes.advance)
         self.thread = SerialThread("nstar worker")
         """It lives for as long as any of the worker's processes."""
 
@@ -44,12 +46,17 @@ class LocalWorker:
             )
         )
 
-    def send(self, request: WorkerRequest) -> Future[bytes]:
-        return self.thread.submit(lambda: supplies.answer_here(request, self._processes.answer))
+    def send(self, order: JobOrder) -> Future[JobReport]:
+        return self.thread.submit(lambda: self._supplier.advance(order))
+
+    def release(self, names: Collection[str]) -> None:
+        self.thread.submit(lambda: self._processes.release(names))
+        self.thread.submit(lambda: self._supplier.holds.release(names))
 
     def stop(self) -> None:
         self._processes.kill()
         self.thread.submit(self._processes.close)
+        self.thread.submit(lambda: self._supplier.holds.release([*self._supplier.holds]))
         self.thread.shutdown()
 
 

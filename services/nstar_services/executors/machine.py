@@ -54,6 +54,17 @@ def gpus() -> list[str]:
     return list(takewhile(lambda x: x in numbers or (x and f": {x}".encode() in listing), named))
 
 
+def gpu_memory_used(device: str) -> float:
+    """The share of a GPU's memory that is taken. All of it, if that cannot be found out."""
+    query = ["--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        said = subprocess.run(["nvidia-smi", "-i", device, *query], capture_output=True, timeout=10)
+        used, total = map(float, said.stdout.split(b","))
+        return used / total
+    except (OSError, ValueError, ZeroDivisionError, subprocess.TimeoutExpired):
+        return 1.0
+
+
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's cgroups and of their ancestors, in versions 1 and 2."""
     with suppress(OSError):

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from nstar.errors import UnavailableError
+from nstar.plugins.traces import Trace
 from nstar.spec.recipe import Recipe
 from nstar.trials import TrialRecord
 from nstar_services.executors.output import Origin
 from nstar_workers import preloads
 
 Action = Literal["examine", "prepare", "run", "fit", "data", "check_gpu"]
-WORKER_MODULES = ("nstar_services.executors.worker",)
+WORKER_MODULES = ("nstar_services.executors.worker", "nstar_services.executors.aftermath")
 NETWORK_MODULES = (*WORKER_MODULES, *preloads.FOR_NETWORKS)
 
 
@@ -67,6 +69,48 @@ class WorkerReply:
     """Files that have changed since the recipe was examined. Nothing else is given then."""
     error: str | None = None
     traceback: str | None = None
+
+
+class Aftermath(NamedTuple):
+    """What a job has done to its process."""
+
+    traces: tuple[Trace, ...] = ()
+    """Those that the process has not told before."""
+    worn: bool = False
+    """It has grown so much that it must be replaced."""
+    children: bool = False
+
+
+class JobOrder(NamedTuple):
+    """Start a job, or with no request carry on with it, and report within so many seconds."""
+
+    token: str
+    request: WorkerRequest | None
+    seconds: float
+    behind: bool = False
+    """It was sent ahead of time, and is void if the job before it is unfinished."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobReport:
+    reply: bytes | None = None
+    """A pickled `WorkerReply`."""
+    lost: UnavailableError | None = None
+    """Why its process is gone. The worker lives on."""
+    ran: float = 0.0
+    rested: float = 0.0
+    """The seconds for which it has been suspended."""
+    stacks: str = ""
+    """Where it was last seen, for `nstar.plugins.stacks`."""
+    traces: tuple[Trace, ...] = ()
+    memory: int = 0
+    """The bytes that an unfinished job holds."""
+    crowded: bool = False
+    """Its GPU has no room for another job beside it."""
+
+    @property
+    def unfinished(self) -> bool:
+        return self.reply is None and self.lost is None
 
 
 GPU_CHECK = WorkerRequest(

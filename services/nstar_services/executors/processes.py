@@ -1,24 +1,27 @@
-"""Worker processes, from the side that starts them. Both executors run their jobs through these."""
+"""The warm parent and its workers, from the side that starts them."""
 
 import os
-import pickle
+import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
-from functools import cached_property
+from io import FileIO
 from multiprocessing import Pipe
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+import psutil
+
 from nstar.errors import UnavailableError
+from nstar_services.executors.family import Family
 from nstar_services.executors.output import Origin, Sink, Tap
 
 if TYPE_CHECKING:
-    from nstar_services.executors.messages import WorkerRequest
+    from nstar_services.executors.messages import Aftermath
 
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMBA")
 WORKER_VARIABLES = {f"{pool}_NUM_THREADS": "1" for pool in _THREAD_POOLS} | {
@@ -26,14 +29,12 @@ WORKER_VARIABLES = {f"{pool}_NUM_THREADS": "1" for pool in _THREAD_POOLS} | {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # to ask for a GPU must not initialise CUDA before a fork
 }
 
-GPU_CHECK_SECONDS = 120
-"""It may include the import of torch."""
-WARM_PER_CPU, WARM_PER_GPU = 4, 2
-"""How many processes a slot keeps. Each holds its arm's data and code, and on a GPU a context."""
-
 
 class WorkerLostError(UnavailableError):
     """A worker's process is gone."""
+
+    code: int | None = None
+    """Its exit code, or the signal that ended it, negated."""
 
 
 class WorkerImportError(UnavailableError):
@@ -56,9 +57,9 @@ class WarmParent:
     def preload(self, *modules: str) -> None:
         """Have it import these, without waiting. The worker that it then forks ends at once."""
         (ours, requests), (theirs, lifeline) = Pipe(), Pipe()
-        with ours, requests, theirs, lifeline:
+        with ours, requests, theirs, lifeline, Path(os.devnull).open("wb") as stacks:
             theirs.send(modules)
-            self.fork([requests.fileno(), lifeline.fileno()])
+            self.fork([requests.fileno(), lifeline.fileno(), stacks.fileno()])
 
     def fork(self, descriptors: list[int]) -> None:
         with self._lock:
@@ -92,7 +93,13 @@ class WarmParent:
 
 
 class WorkerProcess:
-    """It has the given environment, and this process's working directory and import path."""
+    """It has the given environment, and this process's working directory and import path.
+
+    One that is ``audited`` says after each job what the job has done to it.
+    """
+
+    family: Family
+    """Known once it has begun a job."""
 
     def __init__(
         self,
@@ -100,123 +107,102 @@ class WorkerProcess:
         preload: tuple[str, ...],
         environment: Mapping[str, str],
         sink: Sink | None = None,
+        *,
+        audited: bool = False,
     ) -> None:
         self._requests, requests = Pipe()
         self._lifeline, lifeline = Pipe()
+        self._stacks, stacks = map(FileIO, os.pipe(), "rw")
+        for pipe in (self._stacks, stacks):
+            os.set_blocking(pipe.fileno(), False)
         paths = [str(Path(path).absolute()) for path in sys.path]
-        self._context: object = (dict(environment), Path.cwd(), paths)
+        self._context: object = (dict(environment), Path.cwd(), paths, audited)
         self._closing = threading.Lock()
+        self._killed = self.worn = self.has_children = False
+        self._paused: list[psutil.Process] | None = None
+        """While it is paused, those of its descendants that were paused one by one."""
         self._lifeline.send(preload)
         self._tap = sink and Tap(sink)
         with ExitStack() as ours:
-            ends = [requests, lifeline, *([self._tap.writing_end] if self._tap else [])]
+            ends = [requests, lifeline, stacks, *([self._tap.writing_end] if self._tap else [])]
             parent.fork([ours.enter_context(closing(end)).fileno() for end in ends])
 
     def died_idle(self) -> bool:
         return self._requests.poll()
 
-    def answer(self, call: bytes, origin: Origin | None = None) -> bytes:
+    def begin(self, call: bytes, origin: Origin | None = None) -> None:
+        """It first waits for the warm parent, which may have modules to import."""
         if self._tap:
             self._tap.origin = origin
         try:
-            if self._context:  # not sooner, since the warm parent may have modules to import first
+            if self._context:
+                if not isinstance(news := self._lifeline.recv(), Family):
+                    raise news
+                self.family = news
                 self._requests.send(self._context)
                 self._context = None
             self._requests.send_bytes(call)
-            return self._requests.recv_bytes()
+        except (EOFError, OSError):
+            raise self._ending() from None
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether it has replied, or ended."""
+        return self._requests.poll(seconds)
+
+    def receive(self) -> "tuple[bytes, Aftermath]":
+        try:
+            reply, aftermath = self._requests.recv()
         except (EOFError, OSError):
             raise self._ending() from None
         finally:
             if self._tap:
                 self._tap.flush()
+        self.worn, self.has_children = aftermath.worn, aftermath.children
+        return reply, aftermath
+
+    def has_written_stacks(self) -> bool:
+        return bool(wait([self._stacks.fileno()], 0))
+
+    def stacks(self) -> str:
+        """Those that it has written since the last call."""
+        return (self._stacks.read(2**16) or b"").decode(errors="replace")
+
+    def pause(self, *, strays: bool) -> None:
+        """Stop its process group, and with ``strays`` also descendants that have left it."""
+        self._signal(signal.SIGSTOP)
+        self._paused = self.family.members() if strays else []
+        if strays:
+            self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        if self._paused is not None:
+            self._signal(signal.SIGCONT)
+            self._paused = None
+
+    def _signal(self, number: int) -> None:
+        with self._closing:
+            if not self._killed:  # until then its keeper holds on to its id
+                self.family.signal(number, self._paused)
 
     def kill(self) -> None:
-        """End it and its children, from any thread and without waiting."""
+        """End it and its descendants, from any thread and without waiting."""
         with self._closing, suppress(OSError):
+            self._killed = True
             self._lifeline.send_bytes(b"")
 
     def _ending(self) -> UnavailableError:
         self.kill()
         with suppress(EOFError, OSError):
-            return self._lifeline.recv()
+            while isinstance(news := self._lifeline.recv(), Family):
+                pass
+            return news
         return WorkerLostError("its process has gone")
 
     def close(self) -> None:
-        """End it and its children, and wait for that."""
+        """End it and its descendants, and wait for that."""
         self._ending()
+        if self._tap:
+            self._tap.flush()
         with self._closing:
-            self._requests.close()
-            self._lifeline.close()
-
-
-class SlotProcesses:
-    """The processes of one slot: one for each recent owner, of which one works at a time."""
-
-    def __init__(
-        self,
-        parent: WarmParent,
-        environment: Mapping[str, str],
-        *,
-        gpus: str,
-        sink: Sink | None = None,
-    ) -> None:
-        """``gpus`` are the devices that its processes may see. ``sink`` gets what they print."""
-        self._parent, self._sink = parent, sink
-        self._environment = {**environment, **WORKER_VARIABLES, "CUDA_VISIBLE_DEVICES": gpus}
-        self._most = WARM_PER_GPU if gpus else WARM_PER_CPU
-        self._warm: dict[object, WorkerProcess] = {}
-        """The least recently used first."""
-        self._lock = threading.Lock()
-        self._killed = False
-
-    def answer(self, request: "WorkerRequest") -> bytes:
-        with self._lock:
-            if self._killed:
-                raise WorkerLostError("The worker was stopped.")
-            key = request.owner, request.preload
-            if key in self._warm and self._warm[key].died_idle():
-                self._warm.pop(key).close()
-            process = self._warm.pop(key, None)
-            if len(self._warm) >= self._most:
-                self._warm.pop(next(iter(self._warm))).close()
-            process = process or WorkerProcess(
-                self._parent, request.preload, self._environment, self._sink
-            )
-            self._warm[key] = process
-        return process.answer(request.call, request.origin)
-
-    @cached_property
-    def gpu_fault(self) -> str | None:
-        """Why its GPU is of no use, by a real product in a process that then frees its context."""
-        from nstar_services.executors.messages import GPU_CHECK
-
-        if not self._environment["CUDA_VISIBLE_DEVICES"]:
-            return None
-        with closing(WorkerProcess(self._parent, GPU_CHECK.preload, self._environment)) as process:
-            deadline = time.monotonic() + GPU_CHECK_SECONDS
-            (timer := threading.Timer(GPU_CHECK_SECONDS, process.kill)).daemon = True
-            timer.start()
-            try:
-                error = pickle.loads(process.answer(GPU_CHECK.call)).error
-            except UnavailableError as ending:
-                error = "it does not answer" if time.monotonic() > deadline else str(ending)
-            finally:
-                timer.cancel()
-        return error and error.partition("\n")[0].partition(". ")[0].rstrip(".")
-
-    def warm_up(self, preload: tuple[str, ...]) -> None:
-        """Raises if no job could run here. Any reply will do."""
-        with closing(WorkerProcess(self._parent, preload, self._environment)) as process:
-            process.answer(b"")
-
-    def kill(self) -> None:
-        """From any thread. `close` must follow."""
-        with self._lock:
-            self._killed = True
-            for process in self._warm.values():
-                process.kill()
-
-    def close(self) -> None:
-        self.kill()
-        while self._warm:
-            self._warm.popitem()[1].close()
+            for end in (self._requests, self._lifeline, self._stacks):
+                end.close()

@@ -22,7 +22,7 @@ from nstar.settings import Settings
 from nstar.spec import placement
 from nstar_services.executors import machine, supplies
 from nstar_services.executors.base import Executor, Greeting, Node
-from nstar_services.executors.messages import NETWORK_MODULES, WorkerRequest
+from nstar_services.executors.messages import NETWORK_MODULES, JobOrder, JobReport
 from nstar_services.executors.output import Piece, Sink
 from nstar_services.executors.processes import WORKER_VARIABLES
 from nstar_services.guards import guard_ray
@@ -55,7 +55,8 @@ def _actor_class() -> type:
 
                 self._version = nstar.__version__
                 from nstar_services.executors.output import Outbox
-                from nstar_services.executors.processes import SlotProcesses, WarmParent
+                from nstar_services.executors.processes import WarmParent
+                from nstar_services.executors.slots import SlotProcesses
                 from nstar_services.executors.supplies import Receiver
 
                 self._receiver = Receiver()
@@ -87,11 +88,16 @@ def _actor_class() -> type:
                 "gpu_fault": None if self._problem else self._processes.gpu_fault,
             }
 
-        def answer(self, request: "WorkerRequest") -> bytes:
+        def advance(self, order: "JobOrder") -> "JobReport":
             try:
-                return self._processes.answer(request)
+                self._receiver.reported(order, report := self._processes.advance(order))
+                return report
             finally:
                 self._outbox.wait_until_delivered()
+
+        def release(self, names: "Collection[str]") -> None:
+            self._processes.release(names)
+            self._receiver.holds.release(names)
 
         def output(self) -> "list[Piece]":
             return self._outbox.take()
@@ -105,9 +111,10 @@ def _actor_class() -> type:
 class RayWorker:
     def __init__(self, actor: Any, kill: Callable[[Any], None], sink: Sink) -> None:
         self._actor, self._kill = actor, kill
-        self._supplier: SerialThread | None = None
-        self._supplied: Future[bytes] | None = None
-        """The latest request that went through that thread, which no other may overtake."""
+        self._supplier = supplies.Supplier(self._advance, self._receive)
+        self._thread: SerialThread | None = None
+        self._queued: Future[Any] | None = None
+        """The latest call that went through that thread, which no other may overtake."""
         self._listener = threading.Thread(target=self._listen, args=[sink], daemon=True)
 
     def _listen(self, sink: Sink) -> None:
@@ -120,26 +127,41 @@ class RayWorker:
     def greet(self) -> Future[Greeting]:
         return self._actor.greet.remote().future()
 
-    def send(self, request: WorkerRequest) -> Future[bytes]:
+    def send(self, order: JobOrder) -> Future[JobReport]:
         if self._listener.ident is None:  # not sooner, since its node may be refused
             self._listener.start()
-        if not request.needs and (self._supplied is None or self._supplied.done()):
-            return self._actor.answer.remote(request).future()
-        self._supplier = self._supplier or SerialThread("nstar supplier")
-        self._supplied = self._supplier.submit(
-            lambda: supplies.answer_there(request, self._answer, self._receive)
-        )
-        return self._supplied
+        if (order.request and order.request.needs) or self._supplying():
+            return self._in_turn(lambda: self._supplier.advance(order))
+        return self._actor.advance.remote(order).future()
 
-    def _answer(self, request: WorkerRequest) -> bytes:
-        return self._actor.answer.remote(request).future().result()
+    def release(self, names: Collection[str]) -> None:
+        def release() -> None:
+            self._actor.release.remote(names).future()  # or Ray would log a lost actor's error
+            self._supplier.holds.release(names)
+
+        if self._supplying():
+            self._in_turn(release)
+        else:
+            release()
+
+    def _supplying(self) -> bool:
+        return bool((self._queued and not self._queued.done()) or self._supplier.holds)
+
+    def _in_turn(self, work: Callable[[], Any]) -> Future[Any]:
+        self._thread = self._thread or SerialThread("nstar supplier")
+        self._queued = self._thread.submit(work)
+        return self._queued
+
+    def _advance(self, order: JobOrder) -> JobReport:
+        return self._actor.advance.remote(order).future().result()
 
     def _receive(self, method: str, *arguments: Any) -> Any:
         return self._actor.receive.remote(method, *arguments).future().result()
 
     def stop(self) -> None:
-        if self._supplier:
-            self._supplier.shutdown()
+        if self._thread:
+            self._thread.submit(lambda: self._supplier.holds.release([*self._supplier.holds]))
+            self._thread.shutdown()
         self._kill(self._actor)
 
 

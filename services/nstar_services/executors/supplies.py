@@ -5,7 +5,7 @@ All of it runs on a thread of that worker's, so the dispatcher's loop never wait
 
 import pickle
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from nstar.data import files
 from nstar.errors import NstarError
 from nstar.settings import load_settings
 from nstar_services.executors.file_cache import Draft, FileCache
-from nstar_services.executors.messages import WorkerReply, WorkerRequest
+from nstar_services.executors.messages import JobOrder, JobReport, WorkerReply, WorkerRequest
 
 Paths = dict[str, Path]
 Remote = Callable[..., Any]
@@ -26,51 +26,71 @@ class SupplyError(NstarError):
     """A content cannot be had. That fails the request, and the worker lives on."""
 
 
-def answer_here(request: WorkerRequest, answer: Callable[[WorkerRequest], bytes]) -> bytes:
-    """For a worker on this machine, which reads each content where it lies."""
-    return _supplied(request, lambda paths: answer(request.given(paths)))
+class Holds(dict[str, ExitStack]):
+    """What unfinished jobs keep in place, by token."""
+
+    def release(self, tokens: Collection[str]) -> None:
+        for token in self.keys() & tokens:
+            self.pop(token).close()
 
 
-def answer_there(
-    request: WorkerRequest, answer: Callable[[WorkerRequest], bytes], call: Remote
-) -> bytes:
-    """For a worker on any node. It is sent only what its node can neither see nor has cached."""
+class Supplier:
+    """For one worker. Without ``call`` it is on this machine, and reads contents where they lie.
+
+    A worker on another node is sent only what that node can neither see nor has cached.
+    """
+
+    def __init__(
+        self, advance: Callable[[JobOrder], JobReport], call: Remote | None = None
+    ) -> None:
+        self._advance, self._call = advance, call
+        self.holds = Holds()
+
+    def advance(self, order: JobOrder) -> JobReport:
+        with self.holds.pop(order.token, ExitStack()) as stack:
+            if request := order.request:
+                try:
+                    paths = _found(request, stack)
+                    if self._call:
+                        _deliver(request, paths, self._call)
+                except SupplyError as error:
+                    return JobReport(reply=pickle.dumps(WorkerReply(error=str(error))))
+                order = order._replace(request=request.given(paths))
+            if (report := self._advance(order)).unfinished:
+                self.holds[order.token] = stack.pop_all()
+            return report
+
+
+def _found(request: WorkerRequest, stack: ExitStack) -> Paths:
+    paths = {}
+    for need in request.needs:
+        with _blaming(need.label or need.name):
+            if path := stack.enter_context(need.source()):
+                path.stat()  # or its absence would pass for a fault of the job
+                paths[need.name] = path
+    return paths
+
+
+def _deliver(request: WorkerRequest, paths: Paths, call: Remote) -> None:
+    """Change the paths to those on the worker's node."""
 
     def remote(method: str, *arguments: Any) -> Any:
         if isinstance(result := call(method, *arguments), SupplyError):
             raise result
         return result
 
-    def deliver(paths: Paths) -> bytes:
-        labels = {need.name: need.label or need.name for need in request.needs}
-        known = {need.name: need.sha256 for need in request.needs}
-        with _blaming(", ".join(labels.values())[:200]):
-            versions = {name: (path, files.version(path.stat())) for name, path in paths.items()}
-            unseen = remote("unseen", versions) if paths else []
-            digests = {name: known[name] or files.digest(paths[name]) for name in unseen}
-            cached = remote("hold", list(digests.values())) if digests else {}
-        for name, sha256 in digests.items():
-            if not cached[sha256].is_there:
-                with _blaming(labels[name]):
-                    _send(paths[name], sha256, remote)
-            paths[name] = cached[sha256].path
-        return answer(request.given(paths))
-
-    return _supplied(request, deliver)
-
-
-def _supplied(request: WorkerRequest, answer: Callable[[Paths], bytes]) -> bytes:
-    try:
-        with ExitStack() as stack:
-            paths = {}
-            for need in request.needs:
-                with _blaming(need.label or need.name):
-                    if path := stack.enter_context(need.source()):
-                        path.stat()  # or its absence would pass for a fault of the job
-                        paths[need.name] = path
-            return answer(paths)
-    except SupplyError as error:
-        return pickle.dumps(WorkerReply(error=str(error)))
+    labels = {need.name: need.label or need.name for need in request.needs}
+    known = {need.name: need.sha256 for need in request.needs}
+    with _blaming(", ".join(labels.values())[:200]):
+        versions = {name: (path, files.version(path.stat())) for name, path in paths.items()}
+        unseen = remote("unseen", versions) if paths else []
+        digests = {name: known[name] or files.digest(paths[name]) for name in unseen}
+        cached = remote("hold", list(digests.values())) if digests else {}
+    for name, sha256 in digests.items():
+        if not cached[sha256].is_there:
+            with _blaming(labels[name]):
+                _send(paths[name], sha256, remote)
+        paths[name] = cached[sha256].path
 
 
 def _send(path: Path, sha256: str, remote: Remote) -> None:
@@ -102,6 +122,14 @@ class Receiver:
     def __init__(self) -> None:
         self._held, self._arrival = ExitStack(), ExitStack()
         self._draft: Draft | None = None
+        self.holds = Holds()
+
+    def reported(self, order: JobOrder, report: JobReport) -> None:
+        """An unfinished job goes on holding its entries, whatever comes after it."""
+        if not report.unfinished:
+            self.holds.release([order.token])
+        elif order.request:
+            self.holds[order.token] = self._held.pop_all()
 
     @cached_property
     def _cache(self) -> FileCache:

@@ -3,11 +3,13 @@
 import os
 import signal
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from sqlalchemy import text
 
-from tests.support.lab import Lab
+from tests.support.lab import PROBE, Lab
+from tests.support.plugins import line_of
 from tests.support.service import until
 from tests.support.sweeps import tiny_spec
 
@@ -125,6 +127,8 @@ def test_the_time_limit_ends_a_job_that_hangs_or_is_frozen(tmp_path, executor, p
             status = lab.wait(sweep)
             assert status.state == state
             assert "time limit of 8 s (NSTAR_JOB_SECONDS)" in status.faults[0].message
+        assert line_of(Path(PROBE), "def _obey").rpartition(",")[0] in status.faults[0].traceback
+        assert "self._obey(n, d)" in status.faults[0].traceback
         assert len({fit["pid"] for fit in probe.fits(tag="frozen")}) == 2
 
 

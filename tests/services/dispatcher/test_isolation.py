@@ -2,7 +2,7 @@
 
 import psutil
 
-from nstar_services.executors.processes import WARM_PER_CPU
+from nstar_services.executors.slots import WARM_PER_CPU
 from tests.support.plugins import write
 from tests.support.service import alive, until
 from tests.support.sweeps import tiny_spec
@@ -55,7 +55,12 @@ def test_each_arm_keeps_a_process_of_its_own_and_only_a_few_are_kept(lab, probe)
     assert [len(own) for own in pids(2)] == [1, 1]
     many = pids(WARM_PER_CPU + 2)
     assert len(set().union(*many)) == sum(map(len, many))
-    assert len(lab.command.find("worker")) == WARM_PER_CPU
+
+    arms = {str(i): probe.spec(str(i))["arms"]["probe"] for i in range(WARM_PER_CPU + 2)}
+    probe.tell("hang-n100")  # the smaller n comes last
+    lab.submit(probe.spec(arms=arms, dims=[8], seeds=1, root_seed=1))
+    until(lambda: len(probe.fits(n=100)) > 6 * (WARM_PER_CPU + 4))
+    assert len(lab.command.find("worker")) <= WARM_PER_CPU
 
 
 def test_what_a_worker_forks_ends_with_it(lab, probe):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import llvmlite
 
+from nstar.plugins.traces import patched
 from nstar.settings import load_settings
 from nstar_workers.engines import steps
 from nstar_workers.engines.fused.codegen.blocking import layout_of
@@ -61,7 +62,8 @@ def binary(cpu: Cpu, graph: Graph, method: Method | None, batch: int | None) -> 
     schedule = training_schedule(graph, method) if method else prediction_schedule(graph)
     code, arena = generate(layout_of(cpu, schedule, batch), schedule)
     found = Binary(compile_module(code), arena, bool(graph.draws), graph.tiled)
-    _write(path, pickle.dumps(found))
+    if not patched("builtins", "math", "numpy"):  # or other sweeps would run what that has made
+        _write(path, pickle.dumps(found))
     return found
 
 

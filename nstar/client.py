@@ -1,17 +1,20 @@
 """A running service, from Python."""
 
 import io
+import os
 import secrets
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
 import httpx
 
+from nstar.data import files
+from nstar.data.places import Places
 from nstar.errors import (
     BY_HTTP_STATUS,
     InputError,
@@ -27,9 +30,11 @@ from nstar.plugins.local import manifest_here
 from nstar.plugins.registry import REGISTERED, built_in
 from nstar.results import Results
 from nstar.settings import load_settings
+from nstar.spec.local_files import local_files
 from nstar.spec.sources import SpecLike, spec_bytes
 from nstar.spec.sweep import SweepSpec
 from nstar.status import Event, Status, SweepPage, SweepState
+from nstar.uploads import FilePage, StoredFile, upload_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,12 +46,18 @@ class Client:
     """Errors are raised as the exceptions of :mod:`nstar.errors`, with the service's words.
 
     ``url`` and ``token`` default to ``NSTAR_URL`` (or port 8000 here) and ``NSTAR_TOKEN``.
+    ``on_sending`` is given a sentence before each data file that has to be sent.
     """
 
     def __init__(
-        self, url: str | None = None, *, token: str | None = None, timeout: float = 120
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        timeout: float = 120,
+        on_sending: Callable[[str], None] | None = None,
     ) -> None:
-        self._settings = load_settings()
+        self._settings, self._timeout, self._on_sending = load_settings(), timeout, on_sending
         url = url or self._settings.url or DEFAULT_URL
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         if token is None and self._settings.token is not None:
@@ -63,9 +74,12 @@ class Client:
         )
 
     def submit(self, spec: SpecLike, *, idempotency_key: str | None = None) -> Status:
-        """Queue a sweep. A lost reply is asked for again, and never makes a second sweep."""
+        """Queue a sweep, with those of the data files that it names which this machine has.
+
+        A lost reply is asked for again, and never makes a second sweep.
+        """
         key = quote(idempotency_key or secrets.token_hex(16), safe=" !\"#$&'()*+,/:;<=>?@[]{|}")
-        request = {"content": self._content(spec), "headers": {"Idempotency-Key": key}}
+        request = self._with_files(spec) | {"headers": {"Idempotency-Key": key}}
         try:
             reply = self._call("POST", "/v1/sweeps", **request)
         except UnavailableError as error:
@@ -76,7 +90,7 @@ class Client:
 
     def plan(self, spec: SpecLike) -> Plan:
         """The trials, time and memory that the sweep would take."""
-        reply = self._call("POST", "/v1/plans", content=self._content(spec))
+        reply = self._call("POST", "/v1/plans", **self._with_files(spec))
         return Plan.model_validate_json(reply.content)
 
     def sweeps(
@@ -173,6 +187,24 @@ class Client:
         """Forget a sweep that has ended. Its trials stay cached."""
         self._sweep("DELETE", sweep_id)
 
+    def upload(self, path: os.PathLike[str] | str, name: str | None = None) -> StoredFile:
+        """Keep a file or folder on the service, under a name that your specs can use."""
+        route = _file_route(name or Path(path).absolute().name)
+        found = Places(Path.cwd(), anywhere=True).look(os.fspath(path), allow_folder=True)
+        if found is None:
+            raise InputError(f"There is no file {os.fspath(path)!r}.")
+        reply = self._call("PUT", route, params={"sha256": self._send(os.fspath(path), found)})
+        return StoredFile.model_validate_json(reply.content)
+
+    def uploads(self, *, limit: int = 100, offset: int = 0, owner: str | None = None) -> FilePage:
+        """Your named files. The operator may ask for those of any ``owner``."""
+        query = {"limit": limit, "offset": offset} | ({"owner": owner} if owner else {})
+        return FilePage.model_validate_json(self._call("GET", "/v1/files", params=query).content)
+
+    def delete_upload(self, name: str, *, owner: str | None = None) -> None:
+        """Forget a named file. Sweeps that use it keep their copy."""
+        self._call("DELETE", _file_route(name), params={"owner": owner} if owner else None)
+
     def catalog(self) -> dict[str, Any]:
         """The tasks and models on offer, with their JSON schemas."""
         return self._call("GET", "/v1/catalog").json()
@@ -190,6 +222,32 @@ class Client:
         if not (sweep_id.isascii() and sweep_id.isalnum()):
             raise NotFoundError(f"There is no sweep {sweep_id[:64]!r}.")
         return self._call(method, f"/v1/sweeps/{sweep_id}{tail}", **request)
+
+    def _with_files(self, spec: SpecLike) -> dict[str, Any]:
+        """The request for a spec whose files are sent. They take no name that others could see."""
+        found = local_files(spec, content := self._content(spec), self._settings)
+        sent = [f"{self._send(name, path)}:{name}" for name, path in found.items()]
+        patience = self._patience(sum(map(files.size, found.values())))
+        return {"content": content, "params": {"file": sent}, "timeout": patience}
+
+    def _send(self, name: str, path: Path) -> str:
+        """The digest of a file or folder, which the service then has."""
+        files.check_size(name, size := files.size(path), self.uploads(limit=1).max_file_bytes)
+        if not size:
+            raise InputError(f"{name!r} is empty")
+        route = f"/v1/contents/{(sha256 := files.digest(path))}"
+        try:
+            self._call("GET", route)
+        except NotFoundError:
+            if self._on_sending:
+                self._on_sending(f"Sending {name!r} ({size / 2**20:,.1f} MiB).")
+            request = {"content": files.pieces(path), "timeout": self._patience(size)}
+            self._call("PUT", route, params={"folder": path.is_dir()}, **request)
+        return sha256
+
+    def _patience(self, size: int) -> float | None:
+        """The service stores or reads a file before it answers."""
+        return self._timeout and self._timeout + size / 2**20
 
     def _content(self, spec: SpecLike) -> bytes:
         """It says which kinds are this program's, if a service could take any for a built-in."""
@@ -211,6 +269,10 @@ class Client:
         if not reply.is_success:
             raise _error(reply, self.url)
         return reply
+
+
+def _file_route(name: str) -> str:
+    return f"/v1/files/{quote(upload_name(name))}"
 
 
 def _error(reply: httpx.Response, url: str) -> NstarError:

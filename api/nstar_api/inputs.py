@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
-from pydantic import ByteSize
+from pydantic import ByteSize, StringConstraints
 
 from nstar.errors import TooLargeError
 from nstar.settings import Settings
@@ -44,7 +44,17 @@ async def _table_body(request: Request, settings: TheSettings) -> bytes:
     return await _body(request, settings.max_table_bytes, "NSTAR_MAX_TABLE_BYTES")
 
 
+async def _sent(
+    file: Annotated[
+        list[Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}:")]],
+        Query(description="`SHA256:NAME`: for this spec alone, NAME is a content that you sent."),
+    ] = [],  # noqa: B006
+) -> dict[str, str]:
+    return {name: sha256 for sha256, _, name in (entry.partition(":") for entry in file)}
+
+
 SpecBody = Annotated[bytes, Depends(_spec_body)]
 TableBody = Annotated[bytes, Depends(_table_body)]
+Sent = Annotated[dict[str, str], Depends(_sent)]
 SweepId = Annotated[str, Path(description="The `id` in the sweep's status.")]
 Offset = Annotated[int, Query(ge=0, lt=2**31, description="Entries to skip.")]

@@ -30,7 +30,7 @@ def _address(url: str | None) -> str | None:
     return url or settings.url or live_service(settings)
 
 
-def _client(url: str | None) -> "Client":
+def service_client(url: str | None) -> "Client":
     from nstar.client import Client
 
     if (address := _address(url)) is None:
@@ -38,13 +38,13 @@ def _client(url: str | None) -> "Client":
             f"No service runs on NSTAR_HOME ({settings_with().home}). Start one with "
             "`nstar serve`, name one in NSTAR_URL, or use `nstar run`, which needs none."
         )
-    return Client(address)
+    return Client(address, on_sending=say)
 
 
 @contextmanager
 def _service_or_store(url: str | None) -> Iterator["Client | Store"]:
     if _address(url):
-        with _client(url) as client:
+        with service_client(url) as client:
             yield client
     else:
         from nstar_services.store import Store
@@ -87,7 +87,7 @@ def submit(
 ) -> None:
     """Queue a sweep and print its id. --out implies --wait."""
     folder = out and writable_folder(out)
-    with _client(url) as client:
+    with service_client(url) as client:
         status = client.submit(spec, idempotency_key=idempotency_key)
         if not (wait or folder):
             for notice in status.notices:
@@ -121,7 +121,7 @@ def plan(
     if remote := url or settings_with().url:
         if plugins or data_dir:
             raise InputError(f"The service at {remote} has its own plug-ins and data folder.")
-        with _client(url) as client:
+        with service_client(url) as client:
             found = client.plan(spec)
     else:
         from nstar_services import intake
@@ -129,7 +129,7 @@ def plan(
 
         settings = settings_with(plugins=plugins, data_dir=data_dir)
         with Store.open(settings) as store:
-            settings, sweep = intake.admit_here(spec, store, settings)
+            sweep = intake.admit_here(spec, store, settings)
             found = intake.plan(sweep, store, settings)
     show(found, plan_view(found), as_json=as_json)
 

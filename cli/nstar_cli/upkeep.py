@@ -18,13 +18,19 @@ def _store() -> "Store":
 
 
 def prune() -> None:
-    """Delete the cached trials that no sweep uses."""
+    """Delete the cached trials that no sweep uses, and data files with no sweep and no name."""
+    from nstar_services.executors.file_cache import FileCache
+
+    FileCache(settings_with()).trim(0)
     with _store() as store:
+        files, size = store.prune_files()
         print(f"Pruned {store.prune():,} trials.")
+    if files:
+        print(f"Pruned {files:,} data files, of {size / 2**20:,.1f} MiB.")
 
 
 def backup(file: Annotated[Path, typer.Argument(help="A new file.")]) -> None:
-    """Write a snapshot of every sweep and trial to one file."""
+    """Write a snapshot of every sweep, trial and stored data file to one file."""
     with _store() as store:
         print(f"Wrote {store.backup(file):,} sweeps to {file.absolute()}.")
 

@@ -16,6 +16,7 @@ from nstar.estimates import AtX, BaseResults, Censoring, Estimate
 from nstar.plans import Plan
 from nstar.report import wording
 from nstar.status import ArmEngine, Fault, Status
+from nstar.uploads import StoredFile
 
 MOST_COMPARISONS = 15
 _CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], "?")
@@ -266,6 +267,15 @@ def sweeps_view(sweeps: Iterable[Status]) -> RenderableType:
         for s in sweeps
     )
     return _table("Id", "Name", "State", ">Trials", "Submitted", "Waiting for", rows=rows)
+
+
+def files_view(files: Iterable[StoredFile]) -> RenderableType:
+    def row(file: StoredFile) -> tuple[str, ...]:
+        size = ByteSize(file.size).human_readable(separator=" ")
+        stored = f"{file.stored_at.astimezone():%Y-%m-%d %H:%M}"
+        return file.name + "/" * file.folder, size, file.sha256[:12], stored
+
+    return _table("name", ">size", "sha256", "stored", rows=map(row, files))
 
 
 def duration(seconds: float) -> str:

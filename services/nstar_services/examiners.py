@@ -15,11 +15,14 @@ from typing import TypeVar
 
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
+from nstar.spec.admission import Admitted
 from nstar.spec.recipe import Recipe
+from nstar_services.data_files import needs_of
 from nstar_services.executors import machine
-from nstar_services.executors.messages import WorkerReply, next_action, request
+from nstar_services.executors.messages import Need, WorkerReply, next_action, request
 from nstar_services.executors.processes import WarmParent
 from nstar_services.executors.slots import SlotProcesses
+from nstar_services.executors.supplies import answer_here
 from nstar_services.plugins import code_for
 from nstar_services.store import Store
 
@@ -31,7 +34,11 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def examined(
-    recipes: Mapping[K, Recipe], store: Store, settings: Settings, parent: WarmParent | None = None
+    recipes: Mapping[K, Recipe],
+    sweep: Admitted,
+    store: Store,
+    settings: Settings,
+    parent: WarmParent | None = None,
 ) -> dict[K, Recipe | str]:
     """Each recipe as settled for a CPU, or else the message of its fault."""
     found: dict[K, Recipe | str] = dict(recipes)
@@ -40,7 +47,11 @@ def examined(
 
     def work(parent: WarmParent, _: int) -> None:
         for key in _taken_from(waiting):
-            found[key] = _settled(recipes[key], code_for(store, recipes[key]), settings, parent)
+            code, needs = (
+                code_for(store, recipes[key]),
+                needs_of(recipes[key], store, settings, sweep),
+            )
+            found[key] = _settled(recipes[key], code, needs, settings, parent)
 
     count = min(len(waiting), settings.workers or machine.workers())
     with (
@@ -60,7 +71,11 @@ def _taken_from(shared: list[K]) -> Iterator[K]:
 
 
 def _settled(
-    recipe: Recipe, code: Sequence[str], settings: Settings, parent: WarmParent
+    recipe: Recipe,
+    code: Sequence[str],
+    needs: tuple[Need, ...],
+    settings: Settings,
+    parent: WarmParent,
 ) -> Recipe | str:
     with closing(SlotProcesses(parent, settings.environment(), gpus="")) as processes:
         limit = min(LONGEST_SECONDS, settings.job_seconds)
@@ -68,8 +83,8 @@ def _settled(
         timer.start()
         try:
             while not recipe.settled:
-                asked = request(next_action(recipe), recipe, (), code=code, arm="plan")
-                reply: WorkerReply = pickle.loads(processes.answer(asked))
+                asked = request(next_action(recipe), recipe, (), code=code, arm="plan", needs=needs)
+                reply: WorkerReply = pickle.loads(answer_here(asked, processes.advance))
                 if reply.recipe is None:
                     return reply.error or f"{reply.edited[0]} changed while it was examined"
                 recipe = reply.recipe

@@ -78,7 +78,7 @@ def plan(spec: "SpecLike") -> "Plan":
 
     settings = load_settings()
     with session_for(settings) as session, Store.open(settings) as store:
-        settings, admitted = intake.admit_here(spec, store, settings)
+        admitted = intake.admit_here(spec, store, settings)
         return intake.plan(admitted, store, settings, session.parent)
 
 
@@ -97,7 +97,7 @@ def run_to_end(
     stderr = console(stderr=True)
     stderr.quiet = not progress
     with Store.open(settings) as store:
-        settings, admitted = admit_here(spec, store, settings)
+        admitted = admit_here(spec, store, settings)
         with attended(admitted, store, settings) as sweep_id:
             try:
                 session.export(sweep_id)

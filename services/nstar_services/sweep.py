@@ -5,7 +5,6 @@ import pickle
 import warnings
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nstar.errors import NotFoundError, NstarError, UnavailableError
@@ -110,8 +109,9 @@ class Sweep:
 
     def _ask(self, action: Literal["fit", "data"], **wanted: Any) -> Any:
         from nstar.spec.base import Choice
+        from nstar_services.data_files import needs_of
         from nstar_services.executors.messages import Action, WorkerReply, request
-        from nstar_services.intake import with_data_folder
+        from nstar_services.executors.supplies import answer_here
         from nstar_services.plugins import code_for
         from nstar_services.store import Store
 
@@ -131,17 +131,21 @@ class Sweep:
         gpu = next(iter(machine.gpus()), None) if (action, row.device) == ("fit", "cuda") else ""
         if gpu is None:
             raise UnavailableError("That trial was trained on a GPU, and this machine has none.")
-        with Store.open(self._settings) as store:
-            code, keys = code_for(store, recipe), store.keys(self.id)
-        environment = with_data_folder(self._settings, self.spec, Path.cwd()).environment()
         with (
+            Store.open(self._settings) as store,
             session_for(self._settings) as session,
-            closing(SlotProcesses(session.parent, environment, gpus=gpu)) as processes,
+            closing(
+                SlotProcesses(session.parent, self._settings.environment(), gpus=gpu)
+            ) as processes,
         ):
+            code, keys = code_for(store, recipe), store.keys(self.id)
+            needs = needs_of(recipe, store, self._settings, self.id)
 
             def answer(action: Action) -> WorkerReply:
-                asked = request(action, recipe, [(row.n, row.seed)], code=code, arm=row.arm)
-                reply: WorkerReply = pickle.loads(processes.answer(asked))
+                asked = request(
+                    action, recipe, [(row.n, row.seed)], code=code, arm=row.arm, needs=needs
+                )
+                reply: WorkerReply = pickle.loads(answer_here(asked, processes.advance))
                 if reply.error:
                     raise NstarError("\n".join(filter(None, [reply.error, reply.traceback])))
                 return reply

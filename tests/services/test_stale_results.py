@@ -178,7 +178,7 @@ def test_a_paused_sweep_of_an_earlier_release_keeps_its_modules_trials_and_engin
     arms = {"a": {"model": model, "training": {"steps": 5}}}
     settings, spec = load_settings(), spec_of("", dims=[4], arms=arms)
     with Store.open(settings) as store:
-        stored = intake.admit_here(spec, store, settings)[1].spec
+        stored = intake.admit_here(spec, store, settings).spec
         queue = Queue(store.database, "earlier")
         assert queue.take_lead(60, strike=0)
         header = queue.load(store.submit(stored).id).header

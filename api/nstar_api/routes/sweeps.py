@@ -14,7 +14,7 @@ from nstar.plans import Plan
 from nstar.status import Event, Status, SweepPage, SweepState
 from nstar_api.errors import responses
 from nstar_api.identity import TheCaller
-from nstar_api.inputs import Offset, SpecBody, SweepId, TheSettings, TheStore
+from nstar_api.inputs import Offset, Sent, SpecBody, SweepId, TheSettings, TheStore
 from nstar_api.openapi import SPEC_BODY
 from nstar_services import intake
 
@@ -39,24 +39,26 @@ def submit(
     store: TheStore,
     settings: TheSettings,
     caller: TheCaller,
+    sent: Sent,
     idempotency_key: Annotated[
         str, Header(max_length=1024, description="A key that you repeat gives the same sweep.")
     ] = "",
 ) -> Status:
     """Queue a sweep. The reply comes once it is stored durably."""
-    sweep = intake.admitted(body, store, settings)
-    status = store.submit(
-        sweep.spec, notices=sweep.notices, idempotency_key=idempotency_key or None, by=caller
-    )
+    sweep = intake.admitted(body, store, settings, owner=caller.name, sent=sent)
+    status = intake.submit(sweep, store, by=caller, idempotency_key=idempotency_key or None)
     log.info("sweep=%s accepted from %s", status.id, caller.name)
     response.headers["Location"] = f"/v1/sweeps/{status.id}"
     return linked(status, request)
 
 
 @router.post("/plans", responses=responses(413), openapi_extra=SPEC_BODY)
-def plan(body: SpecBody, store: TheStore, settings: TheSettings) -> Plan:
+def plan(
+    body: SpecBody, store: TheStore, settings: TheSettings, caller: TheCaller, sent: Sent
+) -> Plan:
     """A dry run: the resolved spec, the trials to run and already cached, time and memory."""
-    return intake.plan(intake.admitted(body, store, settings), store, settings)
+    sweep = intake.admitted(body, store, settings, owner=caller.name, sent=sent)
+    return intake.plan(sweep, store, settings)
 
 
 @router.get("/sweeps")

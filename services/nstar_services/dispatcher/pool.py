@@ -12,6 +12,7 @@ from typing import Any
 from nstar import __version__
 from nstar.settings import Settings
 from nstar.trials import Job
+from nstar_services.data_files import needs_of
 from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.diagnoses import DIED, Diagnosis
 from nstar_services.dispatcher.retries import Cause
@@ -184,7 +185,9 @@ class WorkerPool:
         work, arm = task.work, f"{task.sweep.id}/{task.sweep.loading}/{task.curve.arm}"
         recipe, trials = (work.recipe, work.trials) if isinstance(work, Job) else (work, ())
         action: Action = "run" if trials else next_action(recipe)
-        asked = request(action, recipe, trials, code=code_for(self._store, recipe), arm=arm)
+        needs = needs_of(recipe, self._store, self._settings, task.sweep.id)
+        code = code_for(self._store, recipe)
+        asked = request(action, recipe, trials, code=code, arm=arm, needs=needs)
         place = task.curve.arm, task.sweep.spec.axis_name, task.curve.x
         asked = asked._replace(origin=Origin(task.sweep.id, *place, slot.host))
         if asked.owner:

@@ -13,8 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nstar.data import files, folders
-from nstar.errors import InputError, NstarError
+from nstar.errors import DiskFullError, InputError, NstarError
 from nstar.settings import Settings
+from nstar_services import disk
 
 _CHECKED: set[tuple[Path, files.Version]] = set()
 """The entries that this process knows to be sound."""
@@ -65,6 +66,11 @@ class FileCache:
             self._remove(sha256, f"{sha256}.draft*")
             path.with_suffix(".held").write_text(str(size))
             self.trim(self._limit)
+            needed = size * (2 if folder else 1)  # a folder is unpacked beside its archive
+            if disk.shortage(self.folder, needed):
+                self.trim(0)
+            if disk.shortage(self.folder, needed):
+                raise DiskFullError(disk.message(self.folder, f"{needed:,} bytes are needed"))
             try:
                 yield Draft(path, is_folder=folder)
             finally:

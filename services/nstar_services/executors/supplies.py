@@ -3,6 +3,7 @@
 All of it runs on a thread of that worker's, so the dispatcher's loop never waits for a file.
 """
 
+import math
 import pickle
 import socket
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -16,6 +17,7 @@ from nstar.errors import NstarError
 from nstar.settings import load_settings
 from nstar_services.executors.file_cache import Draft, FileCache
 from nstar_services.executors.messages import JobOrder, JobReport, WorkerReply, WorkerRequest
+from nstar_services.executors.processes import WorkerLostError
 
 Paths = dict[str, Path]
 Remote = Callable[..., Any]
@@ -59,6 +61,14 @@ class Supplier:
             if (report := self._advance(order)).unfinished:
                 self.holds[order.token] = stack.pop_all()
             return report
+
+
+def answer_here(request: WorkerRequest, advance: Callable[[JobOrder], JobReport]) -> bytes:
+    """The pickled reply of a worker on this machine, however long it takes."""
+    report = Supplier(advance).advance(JobOrder("", request, math.inf))
+    if report.reply is None:
+        raise report.lost or WorkerLostError("its process has gone")
+    return report.reply
 
 
 def _found(request: WorkerRequest, stack: ExitStack) -> Paths:

@@ -27,6 +27,10 @@ _KEPT = (
     schema.members,
     schema.publications,
     schema.people,
+    schema.contents,
+    schema.senders,
+    schema.file_names,
+    schema.sweep_files,
 )
 _UNUSED = ~exists().where(ITS_TRIAL)
 _CHUNK = 5000
@@ -37,6 +41,11 @@ def _copy(source: Connection, target: Connection) -> None:
         rows = source.execute(select(table).execution_options(yield_per=_CHUNK))
         for chunk in rows.mappings().partitions():
             put(target, table, [dict(row) for row in chunk])
+    # One at a time, as they are large. The target may have had a content already, by another id.
+    whole = set(target.scalars(select(schema.contents.c.id).where(schema.contents.c.size > 0)))
+    for piece in source.execute(select(schema.pieces).execution_options(yield_per=1)).mappings():
+        if piece["content"] in whole:
+            put(target, schema.pieces, [dict(piece)])
 
 
 def _count(connection: Connection) -> int:

@@ -217,6 +217,50 @@ people = Table(
     Column("revoked_at", Double),
 )
 
+# Data files, and archives of folders. One with no digest is arriving, or being deleted.
+contents = Table(
+    "nstar_contents",
+    metadata,
+    _key("id", Text),
+    Column("sha256", Text, unique=True),
+    _required("size", BigInteger),
+    _required("folder", Boolean),
+    _required("spared_until", Double),  # from pruning, though nothing refers to it
+)
+
+pieces = Table(
+    "nstar_pieces",
+    metadata,
+    Column("content", Text, ForeignKey(contents.c.id), primary_key=True),
+    _key("number", Integer),
+    _required("data", LargeBinary),
+)
+
+# Who has shown that they have a content, and so may use it by its digest.
+senders = Table(
+    "nstar_senders",
+    metadata,
+    Column("sha256", Text, ForeignKey(contents.c.sha256), primary_key=True),
+    _key("owner", Text),
+)
+
+file_names = Table(
+    "nstar_file_names",
+    metadata,
+    _key("owner", Text),
+    _key("name", Text),
+    Column("sha256", Text, ForeignKey(contents.c.sha256), nullable=False, index=True),
+    _required("stored_at", Double),
+)
+
+sweep_files = Table(
+    "nstar_sweep_files",
+    metadata,
+    _of_sweep(primary_key=True),
+    Column("sha256", Text, ForeignKey(contents.c.sha256), primary_key=True, index=True),
+    Column("working_folder", AnyText),
+)
+
 # Roles that one process at a time may have, such as the lead among dispatchers.
 locks = Table(
     "nstar_locks",

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Row, select, update
 
 from nstar.settings import Settings
 from nstar_services.store.database import Database, database_url, put, reads, writes
+from nstar_services.store.files import Files
 from nstar_services.store.health import Liveness
 from nstar_services.store.logs import SweepLogs
 from nstar_services.store.maintenance import Maintenance
@@ -23,7 +24,7 @@ _UNEXPORTED = (
 )
 
 
-class Store(Sweeps, SweepResults, SweepLogs, Liveness, People, Maintenance):
+class Store(Sweeps, SweepResults, SweepLogs, Liveness, People, Files, Maintenance):
     """Safe to share between threads. A database that is down raises ``UnavailableError``."""
 
     @classmethod

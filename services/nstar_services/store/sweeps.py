@@ -29,6 +29,7 @@ from nstar.spec.kinds import AS_STORED
 from nstar.spec.sweep import SweepSpec
 from nstar.status import ENDED, Event, Fault, Links, Status, SweepPage, SweepState, TrialCounts
 from nstar_services.store.database import Now, Transactional, changes, reads, upsert, writes
+from nstar_services.store.files import Bound, bind
 from nstar_services.store.health import NO_DISPATCHER, full_disk, heartbeat
 from nstar_services.store.people import THE_OPERATOR, Caller, person_name
 from nstar_services.store.room import ROWS_AT_A_TIME, give_back, making_room
@@ -168,6 +169,7 @@ class Sweeps(Transactional):
         *,
         notices: Iterable[str] = (),
         idempotency_key: str | None = None,
+        files: Sequence[Bound] = (),
         by: Caller = THE_OPERATOR,
     ) -> Status:
         """Store a sweep durably. A key seen before gives its sweep, if the spec is the same."""
@@ -180,7 +182,7 @@ class Sweeps(Transactional):
             "state": "queued",
             "notices": list(notices),
         }
-        return self._submit(values, spec.model_dump_json())
+        return self._submit(values, spec.model_dump_json(), files)
 
     @reads
     def plugged_specs(self, connection: Connection, kinds: Sequence[str]) -> dict[str, str]:
@@ -192,13 +194,16 @@ class Sweeps(Transactional):
         return {row.id: row.spec for row in rows}
 
     @writes
-    def _submit(self, connection: Connection, values: dict[str, Any], spec: str) -> Status:
+    def _submit(
+        self, connection: Connection, values: dict[str, Any], spec: str, files: Sequence[Bound]
+    ) -> Status:
         if reason := full_disk(connection, heartbeat(connection, "workers")):
             raise DiskFullError(f"The sweep was not accepted. {reason}")
         new = upsert(connection.dialect.name, sweeps).values(created_at=Now(), **values)
         if changes(connection, new.on_conflict_do_nothing()):
             row = find(connection, values["id"])
             connection.execute(insert(documents), {"sweep": row.number, "spec": spec})
+            bind(connection, row.number, files)
             return _announce(connection, row, "submitted", "Submitted.")
         # With no key, this is a repeat of a commit whose reply was lost.
         same = "idempotency_key" if values["idempotency_key"] else "id"

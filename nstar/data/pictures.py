@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 class Pictures(NamedTuple):
     x: NDArray[Any]
-    labels: NDArray[np.str_]
+    labels: NDArray[Any]
     test_rows: int
     notes: list[str]
 

@@ -49,7 +49,7 @@ class Settings(BaseSettings):
     code_page: Literal["cp1250", "cp1251", "cp1252", "cp932", "gbk", "cp949", "cp950"] | None = None
     """Of tables that are not Unicode, such as `cp1251`. Unset: Western or East Asian, by guess."""
     cache_dir: Path | None = None
-    """Where compiled code and measurements of models are kept. Unset: `NSTAR_HOME/compiled`."""
+    """Where compiled code, measurements and decoded images go. Unset: `NSTAR_HOME/compiled`."""
     plugins: str = ""
     """Modules or files that register models and tasks, separated by commas."""
     allowed_hosts: str = ""

@@ -1,5 +1,7 @@
 """Errors in a plug-in, told in terms of its author's own lines."""
 
+import os
+import socket
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,6 +68,12 @@ def _explained(error: BaseException, subject: str, place: str | None) -> PluginE
         message += (
             f". Install {error.name} wherever nstar and its workers run, or put it beside the "
             "plug-in's file and name it in an import statement, so that it is sent along."
+        )
+    if isinstance(error, FileNotFoundError):
+        message += (
+            f". The code ran in {os.path.realpath('.')} on {socket.gethostname()}, and the files "
+            "that it opens are not sent there. Use a whole path that every node has, or "
+            "`ray job submit --working-dir .`, which sends that folder without its hidden files."
         )
     if isinstance(error, SyntaxError):
         fallback = "".join(traceback.format_exception_only(error)[:-1]).rstrip()

@@ -9,7 +9,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from threading import Event
 
 import pandas as pd
 import pytest
@@ -21,7 +22,8 @@ from nstar.settings import Settings, load_settings
 from nstar_services import intake
 from nstar_services.executors.file_cache import FileCache
 from nstar_services.executors.messages import JobOrder, JobReport, Need, WorkerRequest
-from nstar_services.executors.supplies import Receiver, Supplier, answer_here
+from nstar_services.executors.receiver import Receiver
+from nstar_services.executors.supplies import Supplier, answer_here
 from nstar_services.store import Caller, Store
 from tests.support.data_files import rows, table_spec, write_pictures
 from tests.support.lab import Lab
@@ -86,9 +88,9 @@ class Elsewhere(Receiver):
     def unseen(self, versions):
         return list(versions)
 
-    def write(self, piece):
+    def write(self, token, piece):
         self._written.append(len(piece))
-        super().write(piece)
+        super().write(token, piece)
 
 
 def needing(**paths):
@@ -125,6 +127,27 @@ def test_a_file_that_the_worker_can_see_is_not_copied_and_a_missing_one_is_named
     assert paths_given(needing(piece=path), Receiver().call) == {"piece": path}
     reply = pickle.loads(answer_here(needing(lost=tmp_path / "lost"), echo))
     assert "Cannot bring 'lost' to a worker" in reply.error
+
+
+def test_a_worker_takes_other_jobs_while_one_waits_for_its_file(tmp_path):
+    arrived, left = Event(), Event()
+
+    @contextmanager
+    def slow():
+        arrived.wait(60)
+        yield tmp_path
+        left.set()
+
+    supplier, plain = Supplier(echo), WorkerRequest("", (), b"plain")
+    waiting = WorkerRequest("", (), b"", needs=(Need("slow", slow),))
+    first = supplier.advance(JobOrder("slow", waiting, 0.01))
+    assert first.unfinished
+    assert first.ran > 0  # which uses up its slice
+    assert supplier.advance(JobOrder("void", plain, 60, behind=True)).unfinished
+    assert supplier.advance(JobOrder("other", plain, 60)).reply == b"plain"
+    arrived.set()
+    assert pickle.loads(supplier.advance(JobOrder("slow", None, 60)).reply) == {"slow": tmp_path}
+    assert left.wait(60)
 
 
 def test_a_folder_s_archive_depends_on_its_content_alone_and_a_flat_digest_is_as_released(tmp_path):

@@ -56,10 +56,15 @@ class FileCache:
                 draft.finish()
 
     @contextmanager
-    def arrival(self, sha256: str, *, size: int, folder: bool) -> Iterator["Draft | None"]:
-        """The turn to write an entry that this process holds. None if it is there by then."""
+    def arrival(
+        self, sha256: str, *, size: int, folder: bool, wait: bool = True
+    ) -> Iterator["Draft | None"]:
+        """The turn to write an entry that this process holds. None if it is there by then.
+
+        Without ``wait``, it raises ``BlockingIOError`` while the turn is another's.
+        """
         path = self.folder / sha256
-        with _locked(path.with_suffix(".arriving"), fcntl.LOCK_EX):
+        with _locked(path.with_suffix(".arriving"), fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
             if self.has(sha256):
                 yield None
                 return

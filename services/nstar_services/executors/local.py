@@ -51,12 +51,12 @@ class LocalWorker:
 
     def release(self, names: Collection[str]) -> None:
         self.thread.submit(lambda: self._processes.release(names))
-        self.thread.submit(lambda: self._supplier.holds.release(names))
+        self.thread.submit(lambda: self._supplier.release(names))
 
     def stop(self) -> None:
         self._processes.kill()
         self.thread.submit(self._processes.close)
-        self.thread.submit(lambda: self._supplier.holds.release([*self._supplier.holds]))
+        self.thread.submit(self._supplier.release)
         self.thread.shutdown()
 
 

@@ -56,8 +56,8 @@ def _actor_class() -> type:
                 self._version = nstar.__version__
                 from nstar_services.executors.output import Outbox
                 from nstar_services.executors.processes import WarmParent
+                from nstar_services.executors.receiver import Receiver
                 from nstar_services.executors.slots import SlotProcesses
-                from nstar_services.executors.supplies import Receiver
 
                 self._receiver = Receiver()
                 # Ray would leave every GPU in sight of a worker that reserves none.
@@ -90,14 +90,15 @@ def _actor_class() -> type:
 
         def advance(self, order: "JobOrder") -> "JobReport":
             try:
-                self._receiver.reported(order, report := self._processes.advance(order))
+                if not (report := self._processes.advance(order)).unfinished:
+                    self._receiver.release([order.token])
                 return report
             finally:
                 self._outbox.wait_until_delivered()
 
         def release(self, names: "Collection[str]") -> None:
             self._processes.release(names)
-            self._receiver.holds.release(names)
+            self._receiver.release(names)
 
         def output(self) -> "list[Piece]":
             return self._outbox.take()
@@ -136,8 +137,8 @@ class RayWorker:
 
     def release(self, names: Collection[str]) -> None:
         def release() -> None:
+            self._supplier.release(names)
             self._actor.release.remote(names).future()  # or Ray would log a lost actor's error
-            self._supplier.holds.release(names)
 
         if self._supplying():
             self._in_turn(release)
@@ -145,7 +146,7 @@ class RayWorker:
             release()
 
     def _supplying(self) -> bool:
-        return bool((self._queued and not self._queued.done()) or self._supplier.holds)
+        return bool((self._queued and not self._queued.done()) or self._supplier.deliveries)
 
     def _in_turn(self, work: Callable[[], Any]) -> Future[Any]:
         self._thread = self._thread or SerialThread("nstar supplier")
@@ -156,11 +157,12 @@ class RayWorker:
         return self._actor.advance.remote(order).future().result()
 
     def _receive(self, method: str, *arguments: Any) -> Any:
-        return self._actor.receive.remote(method, *arguments).future().result()
+        receive = self._actor.receive.options(concurrency_group="files")  # beside any job
+        return receive.remote(method, *arguments).future().result()
 
     def stop(self) -> None:
         if self._thread:
-            self._thread.submit(lambda: self._supplier.holds.release([*self._supplier.holds]))
+            self._thread.submit(self._supplier.release)
             self._thread.shutdown()
         self._kill(self._actor)
 
@@ -208,7 +210,7 @@ class RayExecutor(Executor):
             (self._join if self.address else self._start)(quiet)
         finally:
             signal.signal(signal.SIGTERM, handler)  # Ray puts its own in
-        self._actor: Any = ray.remote(concurrency_groups={"output": 1})(_actor_class())
+        self._actor: Any = ray.remote(concurrency_groups={"output": 1, "files": 4})(_actor_class())
         self._survey()
         self.connected = True
         for watch in (self._watch_nodes, self._watch_head):  # a survey blocks if the head is gone

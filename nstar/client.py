@@ -33,7 +33,7 @@ from nstar.settings import load_settings
 from nstar.spec.local_files import local_files
 from nstar.spec.sources import SpecLike, spec_bytes
 from nstar.spec.sweep import SweepSpec
-from nstar.status import Event, Status, SweepPage, SweepState
+from nstar.status import Event, NewToken, Person, Status, SweepPage, SweepState, person_name
 from nstar.uploads import FilePage, StoredFile, upload_name
 
 if TYPE_CHECKING:
@@ -94,9 +94,15 @@ class Client:
         return Plan.model_validate_json(reply.content)
 
     def sweeps(
-        self, *, limit: int = 100, offset: int = 0, state: SweepState | None = None
+        self,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        state: SweepState | None = None,
+        owner: str | None = None,
     ) -> SweepPage:
         query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})
+        query |= {} if owner is None else {"owner": owner}
         return SweepPage.model_validate_json(self._call("GET", "/v1/sweeps", params=query).content)
 
     def status(self, sweep_id: str) -> Status:
@@ -183,6 +189,11 @@ class Client:
         """Run the trials that failed, or that a cancelled sweep never reached."""
         return Status.model_validate_json(self._sweep("POST", sweep_id, "/retry").content)
 
+    def set_priority(self, sweep_id: str, priority: int) -> Status:
+        """Change the priority of a sweep that has not ended."""
+        reply = self._sweep("POST", sweep_id, "/priority", json={"priority": priority})
+        return Status.model_validate_json(reply.content)
+
     def delete(self, sweep_id: str) -> None:
         """Forget a sweep that has ended. Its trials stay cached."""
         self._sweep("DELETE", sweep_id)
@@ -208,6 +219,18 @@ class Client:
     def catalog(self) -> dict[str, Any]:
         """The tasks and models on offer, with their JSON schemas."""
         return self._call("GET", "/v1/catalog").json()
+
+    def add_token(self, name: str) -> NewToken:
+        """For the operator: make a person's token, which cannot be had again."""
+        reply = self._call("POST", "/v1/tokens", json={"name": name})
+        return NewToken.model_validate_json(reply.content)
+
+    def tokens(self) -> list[Person]:
+        return list(map(Person.model_validate, self._call("GET", "/v1/tokens").json()))
+
+    def revoke_token(self, name: str) -> Person:
+        reply = self._call("DELETE", f"/v1/tokens/{person_name(name)}")
+        return Person.model_validate_json(reply.content)
 
     def close(self) -> None:
         self._http.close()

@@ -79,6 +79,7 @@ def show_results(results: Results, *, in_full: bool) -> None:
 
 def _line(status: Status, seconds: float) -> str:
     line = f"{text.counts(status)}, {text.duration(seconds)}"
+    line += f", {left}" if (left := text.time_left(status)) else ""
     reason = "it is paused" if status.state == "paused" else status.waiting_for
     return f"{line}. Waiting: {reason}" if reason else line
 

@@ -6,12 +6,25 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from nstar.errors import InputError
+
 SweepState = Literal["queued", "running", "paused", "succeeded", "partial", "failed", "cancelled"]
 ENDED: frozenset[SweepState] = frozenset({"succeeded", "partial", "failed", "cancelled"})
 OPERATOR = "operator"
 """Who holds the service's own token, or uses a service that needs none."""
 
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _NUMBERS = re.compile(r"-?\b\d[\w.+-]*(?:,? +-?\d[\w.+-]*)*")
+
+
+def person_name(name: str) -> str:
+    """In lower case, so that no two people differ by case alone."""
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name[:80]!r} cannot be a person's name: use up to 64 ASCII letters, digits and "
+            "the signs . _ @ -, starting with a letter or a digit."
+        )
+    return name.lower()
 
 
 class Reply(BaseModel):

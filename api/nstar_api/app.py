@@ -12,7 +12,7 @@ from nstar_api import errors
 from nstar_api.access import AccessControl
 from nstar_api.identity import Doorkeeper
 from nstar_api.openapi import complete
-from nstar_api.routes import files, logs, operations, overview, results, sweeps, tools
+from nstar_api.routes import files, logs, operations, overview, people, results, sweeps, tools
 from nstar_services.store import Store
 
 DESCRIPTION = """How many samples does a model need as the input dimension d grows?
@@ -34,7 +34,7 @@ def create_app(settings: Settings, store: Store, *, host: str = "127.0.0.1") -> 
         redirect_slashes=False,
     )
     app.state.settings, app.state.store = settings, store
-    for routes in (sweeps, files, logs, results, tools, operations, overview):
+    for routes in (sweeps, files, logs, results, tools, people, operations, overview):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.state.doorkeeper = doorkeeper = Doorkeeper(settings, store)

@@ -10,7 +10,7 @@ import typer
 
 from nstar import __version__
 from nstar.errors import NstarError
-from nstar_cli import examples, files, fit, run, service, sweeps, upkeep
+from nstar_cli import examples, files, fit, run, service, sweeps, tokens, upkeep
 from nstar_papers.bietti import commands as bietti
 from nstar_papers.wang_wu import commands as wang_wu
 from nstar_services import disk
@@ -34,6 +34,11 @@ app.command(
     rich_help_panel="Running a service",
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(service.node)
+app.command(
+    rich_help_panel="With a service",
+    context_settings={"ignore_unknown_options": True},  # a negative number is no option
+)(sweeps.priority)
+app.add_typer(tokens.app, name="token", rich_help_panel="Running a service")
 app.add_typer(files.app, name="files", rich_help_panel="With a service")
 
 theory = typer.Typer(help="Exact results and bounds of the two sources.", no_args_is_help=True)

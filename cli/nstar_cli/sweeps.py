@@ -136,6 +136,7 @@ def plan(
 
 def list_(
     state: Annotated[State | None, typer.Option(help="Only sweeps in this state.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this person's sweeps.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=1000)] = 50,
     offset: Annotated[int, typer.Option(min=0, help="Sweeps to skip.")] = 0,
     as_json: AsJson = False,
@@ -145,7 +146,7 @@ def list_(
     from nstar.report.text import sweeps_view
 
     with _service_or_store(url) as source:
-        page = source.sweeps(limit=limit, offset=offset, state=state)
+        page = source.sweeps(limit=limit, offset=offset, state=state, owner=owner)
     show(page, sweeps_view(page.items), as_json=as_json)
     if (more := page.total - offset - limit) > 0:
         say(f"There are {more:,} more; add --offset {offset + limit}.")
@@ -163,6 +164,26 @@ def _on_status(name: str, about: str) -> Callable[..., None]:
 
     command.__name__, command.__doc__ = name, about
     return command
+
+
+def priority(
+    sweep_id: SweepId,
+    priority: Annotated[
+        int, typer.Argument(min=1 - 2**31, max=2**31 - 1, help="Higher is sooner.")
+    ],
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Change the priority of a sweep that has not ended."""
+    from nstar.client import Client
+    from nstar.report.text import status_view
+
+    with _service_or_store(url) as source:
+        if isinstance(source, Client):
+            status = source.set_priority(sweep_id, priority)
+        else:
+            status = source.set_priority(sweep_id, priority, by=source.caller(settings_with()))
+    show(status, status_view(status), as_json=as_json)
 
 
 def results(sweep_id: SweepId, out: Out = None, as_json: AsJson = False, url: Url = None) -> None:

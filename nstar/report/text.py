@@ -15,8 +15,7 @@ from rich.text import Text
 from nstar.estimates import AtX, BaseResults, Censoring, Estimate
 from nstar.plans import Plan
 from nstar.report import wording
-from nstar.status import ArmEngine, Fault, Status
-from nstar.uploads import StoredFile
+from nstar.status import OPERATOR, ArmEngine, Fault, Person, Status
 
 MOST_COMPARISONS = 15
 _CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], "?")
@@ -203,6 +202,16 @@ def counts(status: Status) -> str:
     return words + (f", {trials.pending:,} pending" if trials.pending else "")
 
 
+def time_left(status: Status) -> str:
+    """No more exact than it is known. Empty while it is not."""
+    if (seconds := status.seconds_left) is None:
+        return ""
+    units = ((2 * 86400, 86400, "days"), (7200, 3600, "h"), (120, 60, "min"), (0, 1, "s"))
+    unit, name = next((unit, name) for least, unit, name in units if seconds >= least)
+    count = max(1, seconds / unit)
+    return f"about {round(count, int(unit > 1 and count < 10)):,g} {name} left"
+
+
 def faults(found: Iterable[Fault]) -> Iterator[str]:
     for place, fault in wording.by_cause(found):
         heading = f"Failed ({place}): {fault.message}" if place else f"Failed: {fault.message}"
@@ -239,9 +248,12 @@ def printed(status: Status) -> list[str]:
 
 def status_view(status: Status) -> RenderableType:
     engines = "; ".join(map(": ".join, _engines_by_arm(status.engines).items()))
+    stage = (status.state, f"{status.progress:.0%}", time_left(status))
     lines = [
         f"{status.id}  {status.name}",
-        f"{status.state}, {status.progress:.0%}: {counts(status)}",
+        "" if status.owner == OPERATOR else f"Owner: {status.owner}",
+        f"Priority: {status.priority}" if status.priority else "",
+        f"{', '.join(filter(None, stage))}: {counts(status)}",
         status.waiting_for and f"Waiting: {status.waiting_for}",
         engines and f"Engines: {engines}",
         *uncompiled(status.engines),
@@ -254,28 +266,34 @@ def status_view(status: Status) -> RenderableType:
     return _text("\n".join(filter(None, lines)))
 
 
-def sweeps_view(sweeps: Iterable[Status]) -> RenderableType:
+def sweeps_view(sweeps: Sequence[Status]) -> RenderableType:
+    """Owners, priorities and times left have a column only where there is something to tell."""
+    shared, ranked = any(s.owner != OPERATOR for s in sweeps), any(s.priority for s in sweeps)
+    left = [time_left(s).removeprefix("about ").removesuffix(" left") for s in sweeps]
+    columns: dict[str, Sequence[object] | None] = {
+        "Id": [s.id for s in sweeps],
+        "Name": [s.name for s in sweeps],
+        "Owner": [s.owner for s in sweeps] if shared else None,
+        ">Priority": [s.priority for s in sweeps] if ranked else None,
+        "State": [s.state for s in sweeps],
+        ">Trials": [f"{s.trials.done:,}" for s in sweeps],
+        ">Left": left if any(left) else None,
+        "Submitted": [f"{s.created_at.astimezone():%Y-%m-%d %H:%M}" for s in sweeps],
+        "Waiting for": [s.waiting_for or "" for s in sweeps],
+    }
+    shown = {heading: cells for heading, cells in columns.items() if cells is not None}
+    table = _table(*shown, rows=zip(*shown.values(), strict=True))
+    table.columns[0].no_wrap = True  # an id is there to be copied
+    return table
+
+
+def people_view(people: Iterable[Person]) -> RenderableType:
+    times = ((person.name, person.created_at, person.revoked_at) for person in people)
     rows = (
-        (
-            s.id,
-            s.name,
-            s.state,
-            f"{s.trials.done:,}",
-            f"{s.created_at.astimezone():%Y-%m-%d %H:%M}",
-            s.waiting_for or "",
-        )
-        for s in sweeps
+        (name, *(f"{at.astimezone():%Y-%m-%d %H:%M}" if at else "" for at in ats))
+        for name, *ats in times
     )
-    return _table("Id", "Name", "State", ">Trials", "Submitted", "Waiting for", rows=rows)
-
-
-def files_view(files: Iterable[StoredFile]) -> RenderableType:
-    def row(file: StoredFile) -> tuple[str, ...]:
-        size = ByteSize(file.size).human_readable(separator=" ")
-        stored = f"{file.stored_at.astimezone():%Y-%m-%d %H:%M}"
-        return file.name + "/" * file.folder, size, file.sha256[:12], stored
-
-    return _table("name", ">size", "sha256", "stored", rows=map(row, files))
+    return _table("Name", "Token made", "Revoked", rows=rows)
 
 
 def duration(seconds: float) -> str:

@@ -20,6 +20,7 @@ def start_api(tmp_path_factory):
         ):
             until(lambda: http.get("/healthz").is_success, what="the API")
             http.command, http.url = command, f"http://127.0.0.1:{port}"
+            http.home = folder / "home"
             yield http
 
     return start

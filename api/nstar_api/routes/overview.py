@@ -2,15 +2,15 @@
 
 from contextlib import suppress
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
 from nstar import __version__
 from nstar.errors import NotFoundError
 from nstar.report.page import template
-from nstar.report.text import counts
+from nstar.report.text import counts, time_left
 from nstar.spec.writing import dump_document
-from nstar.status import Status
+from nstar.status import OPERATOR, Status
 from nstar_api.inputs import Offset, TheStore
 from nstar_api.openapi import EXAMPLE_SPEC
 from nstar_services.store import Store
@@ -25,8 +25,10 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
-def overview(store: TheStore, sweep: str | None = None, offset: Offset = 0) -> HTMLResponse:
-    health = store.health()
+def overview(
+    request: Request, store: TheStore, sweep: str | None = None, offset: Offset = 0
+) -> HTMLResponse:
+    health, identity = store.health(), request.state.identity
     view: dict[str, object] = {"figures": None}
     if health["database"].up:
         chosen = _chosen(store, sweep)
@@ -41,6 +43,9 @@ def overview(store: TheStore, sweep: str | None = None, offset: Offset = 0) -> H
         view,
         health=health,
         counts=counts,
+        time_left=time_left,
+        viewer=identity.caller.name if identity.proven else None,
+        operator=OPERATOR,
         offset=offset,
         page=PAGE,
         version=__version__,

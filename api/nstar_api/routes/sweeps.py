@@ -9,19 +9,27 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from nstar.errors import NotFoundError, UnavailableError
+from nstar.errors import NotFoundError, UnauthorizedError, UnavailableError
 from nstar.plans import Plan
+from nstar.spec.errors import validated
+from nstar.spec.fields import Integer, Section
+from nstar.spec.reading import read_document
 from nstar.status import Event, Status, SweepPage, SweepState
 from nstar_api.errors import responses
 from nstar_api.identity import TheCaller
 from nstar_api.inputs import Offset, Sent, SpecBody, SweepId, TheSettings, TheStore
-from nstar_api.openapi import SPEC_BODY
+from nstar_api.openapi import SPEC_BODY, document_body
 from nstar_services import intake
 
 POLL_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["sweeps"], responses=responses(422))
+
+
+class PriorityRequest(Section):
+    priority: Integer
+    """Only the operator can go above `NSTAR_MAX_PRIORITY`."""
 
 
 def linked(status: Status, request: Request) -> Status:
@@ -58,6 +66,7 @@ def plan(
 ) -> Plan:
     """A dry run: the resolved spec, the trials to run and already cached, time and memory."""
     sweep = intake.admitted(body, store, settings, owner=caller.name, sent=sent)
+    caller.ranking(sweep.spec.priority)  # refused now, as it would be at submission
     return intake.plan(sweep, store, settings)
 
 
@@ -68,9 +77,10 @@ def list_sweeps(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     offset: Offset = 0,
     state: SweepState | None = None,
+    owner: str | None = None,
 ) -> SweepPage:
     """A page of sweeps, newest first."""
-    page = store.sweeps(limit=limit, offset=offset, state=state)
+    page = store.sweeps(limit=limit, offset=offset, state=state, owner=owner)
     return page.model_copy(update={"items": tuple(linked(s, request) for s in page.items)})
 
 
@@ -94,9 +104,10 @@ async def events(
     sent, told = None, 0
     while True:
         try:
+            await request.app.state.doorkeeper.admit(request.headers)  # a token may be revoked
             current = await run_in_threadpool(status, current.id, request, store)
             lines = await run_in_threadpool(store.events, current.id, offset=told)
-        except NotFoundError:
+        except (NotFoundError, UnauthorizedError):
             return
         except UnavailableError:
             lines = []
@@ -132,6 +143,24 @@ def resume(id: SweepId, request: Request, store: TheStore, caller: TheCaller) ->
 def retry(id: SweepId, request: Request, store: TheStore, caller: TheCaller) -> Status:
     """Run only the trials that failed, or that a cancelled sweep never reached."""
     return linked(store.retry(id, by=caller), request)
+
+
+@router.post(
+    "/sweeps/{id}/priority",
+    responses=responses(404, 409, 413),
+    openapi_extra=document_body(PriorityRequest, {"priority": 5}),
+)
+def set_priority(
+    id: SweepId,
+    body: SpecBody,
+    request: Request,
+    store: TheStore,
+    settings: TheSettings,
+    caller: TheCaller,
+) -> Status:
+    """Change the priority of a sweep that has not ended."""
+    asked = validated(PriorityRequest, read_document(body, settings), {})
+    return linked(store.set_priority(id, asked.priority, by=caller), request)
 
 
 @router.delete("/sweeps/{id}", status_code=204, responses=responses(404, 409))

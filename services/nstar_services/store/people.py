@@ -1,7 +1,6 @@
 """Who uses a shared service: their tokens, of which only hashes are kept, and what they may do."""
 
 import hashlib
-import re
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,17 +11,15 @@ from sqlalchemy import Connection, Row, bindparam, delete, select, update
 from nstar.errors import (
     ConflictError,
     ForbiddenError,
-    InputError,
     NotFoundError,
     Problem,
     SpecError,
 )
-from nstar.settings import MAX_PRIORITY
-from nstar.status import OPERATOR, NewToken, Person
+from nstar.settings import MAX_PRIORITY, Settings
+from nstar.status import OPERATOR, NewToken, Person, person_name
 from nstar_services.store.database import Now, Transactional, reads, upsert, writes
 from nstar_services.store.schema import people
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _HOLDER = select(people.c.name).where(people.c.digest == bindparam("digest"))
 _ANYONE = select(people.c.name).limit(1)
 
@@ -54,16 +51,6 @@ class Caller:
 
 
 THE_OPERATOR = Caller()
-
-
-def person_name(name: str) -> str:
-    """In lower case, so that no two people differ by case alone."""
-    if not _NAME.fullmatch(name):
-        raise InputError(
-            f"{name[:80]!r} cannot be a person's name: use up to 64 ASCII letters, digits and "
-            "the signs . _ @ -, starting with a letter or a digit."
-        )
-    return name.lower()
 
 
 def _digest(token: bytes) -> str:
@@ -115,6 +102,11 @@ class People(Transactional):
     def clear_tokens(self, connection: Connection) -> int:
         """Forget everyone, so that the service is one user's again."""
         return connection.execute(delete(people)).rowcount
+
+    def caller(self, settings: Settings) -> Caller:
+        """A program with the database itself is the operator, unless it has a person's token."""
+        name = self.token_holder(settings.bearer)[0] if settings.bearer else None
+        return Caller(name or OPERATOR, settings.max_priority)
 
     @reads
     def token_holder(self, connection: Connection, token: bytes) -> tuple[str | None, bool]:

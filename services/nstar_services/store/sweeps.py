@@ -27,11 +27,21 @@ from sqlalchemy import (
 from nstar.errors import ConflictError, DiskFullError, NotFoundError
 from nstar.spec.kinds import AS_STORED
 from nstar.spec.sweep import SweepSpec
-from nstar.status import ENDED, Event, Fault, Links, Status, SweepPage, SweepState, TrialCounts
+from nstar.status import (
+    ENDED,
+    Event,
+    Fault,
+    Links,
+    Status,
+    SweepPage,
+    SweepState,
+    TrialCounts,
+    person_name,
+)
 from nstar_services.store.database import Now, Transactional, changes, reads, upsert, writes
 from nstar_services.store.files import Bound, bind
 from nstar_services.store.health import NO_DISPATCHER, full_disk, heartbeat
-from nstar_services.store.people import THE_OPERATOR, Caller, person_name
+from nstar_services.store.people import THE_OPERATOR, Caller
 from nstar_services.store.room import ROWS_AT_A_TIME, give_back, making_room
 from nstar_services.store.schema import documents, events, inbox, members, sweeps
 

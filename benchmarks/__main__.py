@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 SPEED = ("engines", "own_sweep", "sweep", "growth", "load", "commands", "tables", "kernels")
-OTHERS = ("calibration", "lengths", "soak")
+OTHERS = ("calibration", "lengths", "neighbours", "soak")
 
 
 def _processor() -> str:

@@ -35,6 +35,7 @@ OTHER_TARGETS = (0.5, 0.75, 1.5, 2.0)
 """Multiples of the target error at which n* and the exponent are found again."""
 
 
+@np.errstate(all="warn", under="ignore")  # the default, whatever the caller has set
 def analyse(
     table: pd.DataFrame, *, target_error: float, statistic: Statistic, brief: bool = False
 ) -> Results:

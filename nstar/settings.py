@@ -122,7 +122,7 @@ class Settings(BaseSettings):
 
     def environment(self) -> dict[str, str]:
         """This process's environment, changed so that a child reads the same settings."""
-        variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        variables = plain_environment() | {"PYTHONUNBUFFERED": "1"}
         for name in {"home", *self.model_fields_set}:
             variable = str(Settings.model_fields[name].validation_alias or f"NSTAR_{name.upper()}")
             match getattr(self, name):
@@ -133,6 +133,16 @@ class Settings(BaseSettings):
                 case value:
                     variables[variable] = str(value)
         return variables
+
+
+def plain_environment() -> dict[str, str]:
+    """This process's, less what would make the same code fail in a child, or give other results."""
+    variables = dict(os.environ)
+    for name in ("PYTHONOPTIMIZE", "PYTHONINSPECT"):
+        variables.pop(name, None)
+    filters = variables.pop("PYTHONWARNINGS", "").split(",")
+    mild = ",".join(each for each in filters if not each.strip().startswith("e"))  # as in `error`
+    return variables | ({"PYTHONWARNINGS": mild} if mild else {})
 
 
 def load_settings() -> Settings:

@@ -22,6 +22,7 @@ from nstar.plugins.reads import edited
 from nstar.plugins.registry import Registration, Role
 from nstar.plugins.signatures import describe
 from nstar.plugins.stacks import INSIST, Source, ending
+from nstar.settings import plain_environment
 
 ENTRY_POINTS = "nstar.plugins"
 IMPORT_SECONDS = 300
@@ -115,7 +116,9 @@ def _described(bundles: tuple[Bundle, ...], setting: object) -> PluginManifest:
 def _exit_code(folder: str, bundles: bytes, output: IO[bytes]) -> int | None:
     """None if it takes too long. It is then asked where it is, and killed."""
     command = [sys.executable, "-P", "-m", "nstar.plugins", folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output) as process:
+    with subprocess.Popen(
+        command, env=plain_environment(), stdin=subprocess.PIPE, stdout=output, stderr=output
+    ) as process:
         try:
             process.communicate(bundles, IMPORT_SECONDS)
         except subprocess.TimeoutExpired:

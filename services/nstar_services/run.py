@@ -3,8 +3,11 @@
 The imports come late, so that the exporter's own can run beside them.
 """
 
+import random
+import sys
 from collections import deque
 from contextlib import closing, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from nstar.errors import ConflictError, NstarError
@@ -82,12 +85,23 @@ def plan(spec: "SpecLike") -> "Plan":
         return intake.plan(admitted, store, settings, session.parent)
 
 
+def _import_rich() -> None:
+    """It draws from the caller's global generator as it is imported."""
+    if "rich.style" not in sys.modules:
+        state = random.getstate()
+        import_module("rich.style")
+        random.setstate(state)
+
+
 def run_to_end(
     spec: "SpecLike", settings: Settings, session: Session, *, progress: bool = True
 ) -> tuple[Sweep, bool]:
     """The sweep, and whether Ctrl-C cut it short."""
     session.expect_users_code()
     session.ensure_exporting()
+    _import_rich()
+    import numpy as np
+
     from nstar.progress import follow
     from nstar.report.text import console
     from nstar_services.intake import admit_here, attended
@@ -96,7 +110,7 @@ def run_to_end(
 
     stderr = console(stderr=True)
     stderr.quiet = not progress
-    with Store.open(settings) as store:
+    with Store.open(settings) as store, np.errstate(all="warn", under="ignore"):  # the default
         admitted = admit_here(spec, store, settings)
         with attended(admitted, store, settings) as sweep_id:
             try:

@@ -1,5 +1,6 @@
 """Finding plug-ins, describing them, and binding specs to them."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from nstar.plugins.signatures import arguments
 from nstar.spec.catalog import catalog
 from nstar.spec.sweep import SweepSpec
 from tests.support.plugins import LINEAR_TASK, line_of, load, spec_text, spec_with, write
+from tests.support.service import until
 
 RICH = """
     import enum
@@ -255,6 +257,37 @@ def test_loading_apart_imports_nothing_here_and_survives_a_crash(tmp_path):
     assert "nstar_plugin_apart" not in sys.modules
     with pytest.raises(PluginError, match="ended Python, which exited with code 7"):
         describe_apart(gathered(str(write(tmp_path, "import os\nos._exit(7)"))))
+
+
+@pytest.mark.parametrize(
+    ("deed", "complaint"),
+    [("ctypes.string_at(0)", "got SIGSEGV"), ("while True: pass", "took over")],
+)
+def test_an_import_that_crashes_or_hangs_is_named_by_its_line(
+    tmp_path, monkeypatch, deed, complaint
+):
+    def give_up_once_it_hangs(process, bundles, seconds):
+        process.stdin.write(bundles)
+        process.stdin.close()
+        until((tmp_path / "reached").exists)
+        raise subprocess.TimeoutExpired(process.args, seconds)
+
+    if complaint == "took over":
+        monkeypatch.setattr(subprocess.Popen, "communicate", give_up_once_it_hangs)
+    sign = f"import ctypes\nfor _ in [open({str(tmp_path / 'reached')!r}, 'w').close()]:\n"
+    path = write(tmp_path, f"def deed():\n    {deed}\n{sign}    deed()")
+    with pytest.raises(PluginError, match=complaint) as raised:
+        describe_apart(gathered(str(path)))
+    assert line_of(path, "    deed()") in str(raised.value)
+
+
+def test_a_process_that_an_import_leaves_behind_is_not_waited_for(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    path = write(
+        tmp_path, f"import subprocess\nsubprocess.Popen(['cat', {str(gate)!r}])", LINEAR_TASK
+    )
+    assert describe_apart(gathered(str(path))).kinds("task") == ["plane"]
+    gate.write_text("")
 
 
 def test_registering_loads_nothing_heavy():

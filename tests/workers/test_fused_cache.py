@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from nstar.plugins import traces
 from nstar_workers.engines.fused import binaries
 from nstar_workers.engines.fused.binaries import cache_folder
 from nstar_workers.engines.fused.codegen.cpu import host
@@ -46,6 +47,15 @@ def test_a_second_process_compiles_nothing(folder, compilations):
     assert len(compilations) == len(list(folder.iterdir())) == 2
     np.testing.assert_array_equal(train_as_a_new_process(), first)
     assert len(compilations) == 2
+
+
+def test_a_process_with_a_patched_library_leaves_no_code_for_others(folder, monkeypatch):
+    for stock in ("_settings", "_libraries", "_environment"):
+        monkeypatch.setattr(traces, stock, {})
+    traces.take_stock()
+    monkeypatch.setattr(np, "zeros", partial(np.zeros))
+    train_as_a_new_process()
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize(

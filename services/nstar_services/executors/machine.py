@@ -7,6 +7,7 @@ systemd set their limits further down.
 import math
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,6 +45,8 @@ def workers(root: Path = Path("/")) -> int:
 
 def gpus() -> list[str]:
     """The GPUs in sight, as `CUDA_VISIBLE_DEVICES` names them. CUDA is not initialised."""
+    if not shutil.which("nvidia-smi"):  # a failed start warns, in a process that ignores SIGCHLD
+        return []
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):

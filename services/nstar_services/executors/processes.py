@@ -17,6 +17,7 @@ from typing import IO, TYPE_CHECKING
 import psutil
 
 from nstar.errors import UnavailableError
+from nstar.settings import plain_environment
 from nstar_services.executors.family import Family
 from nstar_services.executors.output import Origin, Sink, Tap
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMBA")
 WORKER_VARIABLES = {f"{pool}_NUM_THREADS": "1" for pool in _THREAD_POOLS} | {
     "VECLIB_MAXIMUM_THREADS": "1",
+    "PYTHONIOENCODING": "utf-8:backslashreplace",  # no locale may make a `print` fail
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # to ask for a GPU must not initialise CUDA before a fork
 }
 
@@ -74,7 +76,7 @@ class WarmParent:
             with theirs:
                 process = subprocess.Popen(
                     [sys.executable, "-Pum", f"{__package__}.parent", str(theirs.fileno())],
-                    env=os.environ | WORKER_VARIABLES,
+                    env=plain_environment() | WORKER_VARIABLES,
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,

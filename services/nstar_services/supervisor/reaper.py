@@ -70,6 +70,7 @@ def main() -> int:
     hang_up.register(0, select.POLLHUP)
     # Orphans are then adopted by this process, even those that left the session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would hide each exit
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))

@@ -1,11 +1,16 @@
 """Code that hangs, crashes, leaks or meddles stalls no other sweep, and its status says where."""
 
+from itertools import count
+
 import psutil
 import pytest
 
 from tests.support.lab import Lab
 from tests.support.neighbourhood import CULPRITS, PLUGIN, bad_spec, names, small_spec
 from tests.support.service import alive, until
+from tests.support.sweeps import tiny_spec
+
+_SEEDS = count()
 
 
 @pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.slow)])
@@ -23,6 +28,11 @@ def submit(lab, tmp_path):
     )
 
 
+def quick(**changes):
+    arms = {"linear": {"model": {"kind": "linear"}}}
+    return tiny_spec(arms=arms, dims=[8], samples=[16], root_seed=next(_SEEDS), **changes)
+
+
 def signed(folder, name):
     """The ids of the processes in each fit so far."""
     text = until(lambda: (folder / name).exists() and (folder / name).read_text())
@@ -33,12 +43,10 @@ def stopped(processes):
     return all(process.status() == psutil.STATUS_STOPPED for process in processes)
 
 
-def test_a_long_job_makes_way_whatever_its_priority_and_keeps_its_work(
-    lab, submit, probe, tmp_path
-):
+def test_a_long_job_makes_way_whatever_its_priority_and_keeps_its_work(lab, submit, tmp_path):
     long = submit("sleeper", priority=10)
     [[pid]] = signed(tmp_path, "Sleeper")
-    assert lab.run(probe.spec(priority=-10, dims=[8])).state == "succeeded"
+    assert lab.run(quick(priority=-10)).state == "succeeded"
     lab.until(long, lambda status: names(status, *CULPRITS["sleeper"]))
     (tmp_path / "gate").touch()
     status = lab.wait(long)
@@ -75,20 +83,19 @@ def test_a_suspended_job_goes_on_for_a_sweep_that_shares_it(lab, submit, tmp_pat
     ("manner", "cause", "line"),
     [
         ("", *CULPRITS["crasher"]),
-        ("exits", "exited with code 3", '@nstar.model("crasher")'),
+        pytest.param(
+            "exits", "exited with code 3", '@nstar.model("crasher")', marks=pytest.mark.slow
+        ),
         ("when examined", "SIGABRT", "os.abort()"),
     ],
 )
-def test_a_crash_is_named_with_its_line_and_costs_no_worker(
-    lab, submit, probe, manner, cause, line
-):
-    probe_spec = probe.spec(dims=[8], seeds=1)
-    assert lab.run(probe_spec).state == "succeeded"
+def test_a_crash_is_named_with_its_line_and_costs_no_worker(lab, submit, manner, cause, line):
+    assert lab.run(quick()).state == "succeeded"
     before = until(lab.workers)[0].pid
     status = lab.wait(submit("crasher", manner))
     assert status.state == "failed"
     assert names(status, cause, line), status.faults
-    assert lab.run(probe_spec | {"root_seed": 1}).state == "succeeded"
+    assert lab.run(quick()).state == "succeeded"
     assert [worker.pid for worker in lab.workers()] == [before]
 
 
@@ -110,15 +117,14 @@ def test_a_leak_is_named_and_its_memory_is_given_back(lab, submit, tmp_path, man
     until(lambda: not psutil.pid_exists(last), seconds=60)
 
 
-@pytest.mark.parametrize("manner", ["", "hangs"])
+@pytest.mark.parametrize("manner", ["", pytest.param("hangs", marks=pytest.mark.slow)])
 def test_what_a_job_leaves_running_is_stopped_and_ends_with_its_sweep(
-    lab, submit, probe, tmp_path, manner
+    lab, submit, tmp_path, manner
 ):
     sweep = submit("litterer", manner, seeds=1000, samples=[100, 200])
     litter = [psutil.Process(pid) for pid in signed(tmp_path, "Litterer")[0]]
-    probe.tell("hang")
-    lab.submit(probe.spec(priority=10))
-    probe.first_fit()
+    submit("sleeper", priority=10)
+    signed(tmp_path, "Sleeper")
     until(lambda: stopped(litter), seconds=60)
     if not manner:
         status = lab.store.status(sweep)

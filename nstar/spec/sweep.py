@@ -96,7 +96,7 @@ class SweepSpec(Section):
     effort_check: Flag = False
     """For a fixed `steps`: search again with more training and with less, and warn if n* falls."""
     priority: Integer = 0
-    """Higher runs first."""
+    """Higher runs first, among one person's sweeps. `NSTAR_MAX_PRIORITY` caps it."""
 
     @classmethod
     def parse(

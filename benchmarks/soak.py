@@ -1,159 +1,279 @@
 """Kill a busy service's processes at random, and check that nothing is lost or done twice.
 
-``python -m benchmarks.soak`` starts PostgreSQL and `nstar serve` on loopback, and signals only
-those. It then runs the same sweeps on a service that is left alone, and compares the two.
+``python -m benchmarks.soak`` runs `nstar serve` twice, with half of the kills each: on SQLite and
+the embedded MLflow, and on PostgreSQL and an MLflow server. Kills come in rounds of ten, each with
+a cut of the database and one of MLflow. Then a service that is left alone runs the same sweeps.
 """
 
 import argparse
 import random
-import signal
-import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
-import psutil
+import numpy as np
 
+from benchmarks.havoc import PATIENCE, Rig
+from nstar.errors import UnavailableError
+from nstar.settings import Settings
+from nstar_services.store import Store
 from tests.support.crashes import Witness, outcome
-from tests.support.postgres import Postgres
-from tests.support.service import ENDED, Service, alive, until
+from tests.support.service import Service, until
 from tests.support.sweeps import tiny_spec
-from tests.support.tracking import Mlflow
+from tests.support.tracking import Mlflow, Proxy
 
-VICTIMS = {
-    "Worker": "worker",
-    "Dispatcher": "dispatcher",
-    "Ray's head": "gcs_server",
-    "API": "api",
-    "MLflow's server": "mlflow",
-    "Exporter": "exporter",
-    "PostgreSQL": None,
-}
-IN_FLIGHT = 2
+TRAINING = ("worker", "worker", "worker", "keeper", "warm parent", "actor")
+"""These are killed only once trials are flowing."""
+EXPORTING = ("MLflow's client", "exporter", "exporter", "mlflow")
+"""These, just after a sweep has ended."""
+OTHERS = ("api", "api", "Ray's other", "reaper", "any", "any")
+DISPATCHING = ("raylet", "gcs_server", "dispatcher", "dispatcher", "supervisor")
+"""The first of these ends a round's training, and any more meet the service as it recovers."""
+DECK = (*TRAINING, *EXPORTING, *OTHERS, *DISPATCHING)
+ROUND = 10
+PLUGIN = """
+import os
+import time
+
+import numpy as np
+
+import nstar
+
+
+@nstar.model("unhurried")
+class Unhurried:
+    def __init__(self, brake: str):
+        self.brake = brake
+
+    def fit(self, x, y):
+        print("fit", os.urandom(8).hex())
+        if os.access(self.brake, os.F_OK):
+            time.sleep(0.2)
+        self.weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)
+        return self
+
+    def predict(self, x):
+        return x @ self.weights
+"""
+
+
+def _table():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2000, 8))
+    rows = np.column_stack([x, x[:, 0] + x[:, 1] + 0.1 * rng.standard_normal(len(x))])
+    return "\n".join(["a,b,c,d,e,f,g,h,y", *(",".join(map(repr, row)) for row in rows.tolist())])
+
+
+def _long_spec(brake):
+    """A plug-in on an uploaded table. It sleeps under the brake, so it lasts and costs nothing."""
+    return {
+        "name": "long",
+        "task": {"kind": "table", "file": "table.csv", "target": "y"},
+        "dims": [2, 4, 8],
+        "samples": [8, 16, 32, 64, 128],
+        "seeds": 40,
+        "arms": {"own": {"model": {"kind": "unhurried", "brake": str(brake)}}},
+    }
+
+
+def _accepted(send):
+    """The reply, once the service gives one. Every request here bears repeating."""
+
+    def tried():
+        reply = send()
+        return reply.status_code != 503 and reply.raise_for_status()
+
+    return until(tried, seconds=PATIENCE, what="the API")
+
+
+def _submit(service, spec):
+    _accepted(lambda: service.http.put("/v1/files/table.csv", content=_table()))
+    key = {"Idempotency-Key": str(spec["root_seed"])}
+    return _accepted(lambda: service.http.post("/v1/sweeps", json=spec, headers=key)).json()["id"]
 
 
 class Soak:
-    def __init__(self, service, postgres, witness, steps):
-        self.service, self.postgres, self.witness = service, postgres, witness
-        self._steps = steps
-        self.specs = {}
-        self._active = []
-        self._done = {}
+    """It watches through the database, so that it sees commits while the API is down."""
 
-    def feed(self):
-        """Keep the service busy, and note what it has committed."""
-        for sweep_id in list(self._active):
-            status = self.service.status(sweep_id)
-            self._done[sweep_id] = status["trials"]["done"]
-            if status["state"] in ENDED:
-                self.witness.look(self.service, sweep_id, self.specs[sweep_id]["root_seed"])
-                self._active.remove(sweep_id)
-        while len(self._active) < IN_FLIGHT:
-            search = {"min": 8, "max": 2000}
-            spec = tiny_spec(steps=self._steps, seeds=16, samples=search, root_seed=len(self.specs))
-            key = {"Idempotency-Key": str(spec["root_seed"])}
-            reply = self.service.http.post("/v1/sweeps", json=spec, headers=key).raise_for_status()
-            self.specs[sweep_id := reply.json()["id"]] = spec
-            self._active.append(sweep_id)
+    def __init__(self, rig, store, witness, brake, numbers):
+        self._rig, self._store, self._witness = rig, store, witness
+        self._brake, self._numbers = brake, numbers
+        self.specs, self._unended = {}, set()
 
-    def kill(self, victim):
-        """Kill one, and return the seconds until it is replaced, all is ready, and trials flow."""
-        name, command = VICTIMS[victim], self.service.command
-        self._until(self._look)
-        if name is None:
-            started = time.monotonic()
-            self.postgres.stop(signal.SIGKILL)
-            self.postgres.start()  # as its own supervisor would
-        else:
-            before = self._until(lambda: command.find(name))
-            started = time.monotonic()
-            with suppress(psutil.NoSuchProcess):
-                before[0].kill()
-            self._until(lambda: not alive(before[:1]) and set(command.find(name)) - set(before))
-        if name == "mlflow":
-            self._until(
-                lambda: Mlflow(self.service.mlflow_url).get("experiments/get", experiment_id=0)
-            )
-        self._until(lambda: self.service.get("/readyz"))
-        done = sum(self._done.values())
-        self._until(lambda: sum(self._done.values()) > done)
-        return time.monotonic() - started
+    def _start(self, spec):
+        spec |= {"root_seed": next(self._numbers)}
+        sweep = _submit(self._rig.service, spec)
+        self.specs[sweep] = spec
+        self._unended.add(sweep)
+        return sweep
 
-    def _look(self):
-        for sweep_id in self._active:
-            self.witness.look(self.service, sweep_id, self.specs[sweep_id]["root_seed"])
-        return True
+    def _until(self, condition, what):
+        def met():
+            assert self._rig.service.command.process.poll() is None, "The service has stopped."
+            with suppress(UnavailableError):
+                self._keep_busy()
+                return condition() or time.sleep(0.2)
+            return None
 
-    def _until(self, condition):
-        def tolerant():
-            assert self.service.command.process.poll() is None, "The service has stopped."
-            try:
-                self.feed()  # an idle service would have no reason to replace a worker
-                return condition()
-            except httpx.HTTPStatusError as error:
-                if error.response.status_code != 503:
-                    raise
-                return None
-            finally:
-                time.sleep(0.1)
+        return until(met, seconds=PATIENCE, what=what)
 
-        return until(tolerant, seconds=300)
+    def _keep_busy(self):
+        left = 0
+        for sweep in list(self._unended):
+            if (status := self._store.status(sweep)).ended:
+                assert status.state == "succeeded", status
+                self._look(sweep)
+                self._unended.remove(sweep)
+            elif self.specs[sweep]["name"] == "long":
+                left += 600 - status.trials.done
+        if left < 100:
+            self._start(_long_spec(self._brake))
+
+    def _look(self, sweep):
+        table, now = self._store.table(sweep), time.time()
+        for trial in table[["d", "n", "seed"]].itertuples(index=False):
+            self._witness.committed.setdefault((self.specs[sweep]["root_seed"], *trial), now)
+
+    def _await_trials(self):
+        done = self._until(self._store.figures, "the database").trials["done"]
+
+        def flowing():
+            figures = self._store.figures()
+            return figures.trials["done"] > done and figures.jobs
+
+        self._until(flowing, "trials to go on")
+
+    def _note_commits(self):
+        for sweep in self._unended:
+            self._look(sweep)
+        return self._store.figures()
+
+    def round(self, victims, chance, tally):
+        quick = self._start(tiny_spec(steps=400, samples={"min": 8, "max": 500}))
+        victims = sorted(victims, key=DECK.index)
+        database_cut = chance.randrange(len(victims))
+        mlflow_cut = min(sum(victim in TRAINING for victim in victims), len(victims) - 1)
+        self._await_trials()
+        for place, victim in enumerate(victims):
+            if victim in TRAINING and place:
+                self._await_trials()
+            if place == mlflow_cut:
+                self._until(lambda: self._store.status(quick).ended, "a sweep to export")
+                tally[f"Cut of MLflow: {self._rig.cut_mlflow()}", "all"] += 1
+            if place == database_cut:
+                tally[f"Cut of the database: {self._rig.cut_database()}", "all"] += 1
+            time.sleep(chance.uniform(0, 1))
+            figures = self._until(self._note_commits, "the database")
+            self._rig.kill(victim)
+            tally[victim, "all"] += 1
+            tally[victim, "jobs"] += figures.jobs > 0
+            tally[victim, "export"] += figures.unexported > 0
+
+    def finish(self):
+        """Each sweep's spec and outcome, once all that needs no calm run has been checked."""
+        service, outcomes = self._rig.service, []
+        mlflow = Mlflow(service.mlflow_url)
+        until(lambda: service.http.get("/readyz").is_success, seconds=PATIENCE, what="/readyz")
+        for sweep, spec in self.specs.items():
+            status = service.wait(sweep, exported=True, seconds=PATIENCE)
+            assert status["state"] == "succeeded", status
+            found = outcome(service, sweep)
+            outcomes.append((spec, found))
+            runs = mlflow.assert_shows(sweep, found[0])
+            if spec["name"] == "long":
+                lines = [each.text for each in self._store.logs(sweep).items]
+                printed = Counter("\n".join(lines).splitlines())
+                assert set(printed.values()) == {1}, f"Sweep {sweep} has no log, or a line twice."
+        assert service.get("/v1/sweeps")["total"] == len(outcomes)
+
+        run = runs[None, None]
+        double = [{"key": "nstar.sweep_id", "value": sweep}]
+        mlflow.post("runs/create", experiment_id=run["experiment_id"], tags=double)
+        _must_fail(lambda: mlflow.assert_shows(sweep, found[0]), "a doubled run")
+        return outcomes
 
 
-def disturbed(folder, options):
-    """Each sweep's spec and outcome, and the times to recover."""
-    chance, witness, times = random.Random(options.seed), Witness(folder), defaultdict(list)
-    victims = [list(VICTIMS)[i % len(VICTIMS)] for i in range(options.kills)]
-    chance.shuffle(victims)
-    with Postgres() as postgres:
-        variables = {"NSTAR_DATABASE_URL": postgres.new_database(), "NSTAR_WORKERS": "2"}
-        with Service(folder, env=variables | witness.variables) as service:
-            soak = Soak(service, postgres, witness, options.steps)
-            for number, victim in enumerate(victims, 1):
-                time.sleep(chance.uniform(0, 1))
-                times[victim].append(seconds := soak.kill(victim))
-                print(f"{number}. {victim}: {seconds:.1f} s", file=sys.stderr)
+def _must_fail(check, fault):
+    """Each check is shown a fault of its kind."""
+    try:
+        check()
+    except AssertionError:
+        return
+    raise AssertionError(f"The soak does not notice {fault}.")
 
-            outcomes = []
-            for sweep_id, spec in soak.specs.items():
-                status = service.wait(sweep_id, exported=True, seconds=900)
-                assert status["state"] == "succeeded", status
-                outcomes.append((spec, found := outcome(service, sweep_id)))
-                Mlflow(service.mlflow_url).assert_shows(sweep_id, found[0])
-            assert service.get("/v1/sweeps")["total"] == len(outcomes)
+
+def _none_repeated(witness):
     repeated = witness.repeated()
     assert not repeated, f"Committed trials ran again: {repeated}"
-    return outcomes, times
+
+
+def _same(found, calm, spec):
+    assert found == calm, f"Sweep {spec['root_seed']} differs from its calm run."
+
+
+def disturbed(folder, variables, victims, chance, tally):
+    witness, outcomes, numbers = Witness(folder), [], iter(range(1, sys.maxsize))
+    half = len(victims) // 2
+    for embedded, own in ((True, victims[:half]), (False, victims[half:])):
+        (place := folder / f"embedded-{embedded}").mkdir()
+        (brake := folder / "brake").touch()
+        with Rig(place, chance, variables | witness.variables, embedded=embedded) as rig:
+            url = rig.service.env.get("NSTAR_DATABASE_URL")
+            with Store.open(Settings(home=rig.service.home, database_url=url)) as store:
+                soak = Soak(rig, store, witness, brake, numbers)
+                for start in range(0, len(own), ROUND):
+                    print(*own[start : start + ROUND], sep=", ", file=sys.stderr, flush=True)
+                    soak.round(own[start : start + ROUND], chance, tally)
+                brake.unlink()
+                outcomes += soak.finish()
+    _none_repeated(witness)
+    witness.committed[next(iter(witness.committed))] = 0
+    _must_fail(lambda: _none_repeated(witness), "a trial that starts after its commit")
+    return outcomes
+
+
+def compare(folder, variables, outcomes):
+    """With a service that is left alone. Its MLflow is down, to save the time of the export."""
+    (place := folder / "calm").mkdir()
+    with Proxy("http://127.0.0.1") as nowhere:
+        nowhere.down = True
+        calm = Service(place, env=variables | {"MLFLOW_TRACKING_URI": nowhere.url})
+        with calm.start(ready=False):
+            sweeps = [_submit(calm, spec) for spec, _ in outcomes]
+            for sweep, (spec, found) in zip(sweeps, outcomes, strict=True):
+                calm.wait(sweep, seconds=PATIENCE)
+                _same(found, undisturbed := outcome(calm, sweep), spec)
+    found[1][0][-2] = np.nextafter(found[1][0][-2], np.inf)
+    _must_fail(lambda: _same(found, undisturbed, spec), "an error that is off by one bit")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=20000, help="training steps of a trial")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
-        outcomes, times = disturbed(Path(one), options)
-        with Service(Path(other)) as calm:
-            ids = [calm.submit(spec) for spec, _ in outcomes]
-            for sweep_id, (spec, found) in zip(ids, outcomes, strict=True):
-                calm.wait(sweep_id, seconds=3600)
-                assert outcome(calm, sweep_id) == found, f"Sweep {spec['root_seed']} differs."
+    if options.kills < 2:
+        parser.error("it takes at least 2 kills")
+    chance, victims, tally = random.Random(options.seed), [], Counter()
+    while len(victims) < options.kills:
+        victims += chance.sample(DECK, len(DECK))
+    with tempfile.TemporaryDirectory() as name:
+        (plugin := Path(name, "unhurried.py")).write_text(PLUGIN)
+        variables = {"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}
+        outcomes = disturbed(Path(name), variables, victims[: options.kills], chance, tally)
+        compare(Path(name), variables, outcomes)
 
     trials = sum(len(table) for _, (_, table) in outcomes)
-    print(f"{options.kills} kills during {len(outcomes)} sweeps of {trials} trials in all.")
-    print("Every sweep equals its undisturbed run, in the database and in MLflow.")
-    print("No committed trial ran again. No MLflow run is doubled or left RUNNING.\n")
-    print("| Killed | Kills | Median seconds to recover | Longest |\n|---|---|---|---|")
-    for victim in (victim for victim in VICTIMS if victim in times):
-        seconds = times[victim]
-        print(
-            f"| {victim} | {len(seconds)} | {statistics.median(seconds):.1f} | {max(seconds):.1f} |"
-        )
+    print(f"{options.kills} kills during {len(outcomes)} sweeps of {trials:,} trials in all.")
+    print("Every sweep equals its calm run, in the database and in MLflow. No committed trial ran")
+    print("again. No MLflow run is doubled or left RUNNING, and no process is left behind.\n")
+    print("| Harm | Times | With jobs under lease | With MLflow behind |\n|---|--:|--:|--:|")
+    for harm in sorted({harm for harm, _ in tally}, key=lambda harm: (harm not in DECK, harm)):
+        counts = (tally.get((harm, column), "") for column in ("all", "jobs", "export"))
+        print(f"| {harm} | {' | '.join(map(str, counts))} |")
 
 
 if __name__ == "__main__":

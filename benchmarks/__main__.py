@@ -12,8 +12,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-SPEED = ("engines", "own_sweep", "sweep", "growth", "load", "commands", "tables", "kernels")
-OTHERS = ("calibration", "lengths", "neighbours", "soak")
+SPEED = ("engines", "own_sweep", "sweep", "workers", "load", "commands", "tables", "kernels")
+OTHERS = ("calibration", "lengths", "neighbours", "soak", "growth", "full_disk")
 
 
 def _processor() -> str:

@@ -1,90 +1,154 @@
-"""How the service grows with trials and with workers: ``python -m benchmarks.growth``."""
+"""Run a million trials through `nstar serve`, and see whether it gets slower or larger.
+
+``python -m benchmarks.growth`` submits equal sweeps one after another. Every trial really runs: 500
+of each sweep train a slight CNN, and the rest are a plug-in's formula. Each sweep is followed, read
+and exported to MLflow as usual.
+It exits with 1 unless the last tenth of the trials costs what the second tenth did, and the service
+then holds the memory that it held after the first.
+"""
 
 import argparse
-import multiprocessing
 import sys
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
 
-import numpy as np
+from benchmarks import usage
+from tests.support.service import ENDED, Service
 
-from benchmarks import warm
-from nstar import SweepSpec
-from nstar.trials import Job
-from nstar_workers.jobs import run_job
-from tests.support.service import Service
-
-SIZES = (1_000, 10_000, 100_000)
-SEEDS = 100
-REPEATS = 3
-
-
-def _slight(trials: int, root_seed: int) -> SweepSpec:
-    """Trials of 32 steps, so that the service's own cost is most of what is timed."""
-    arm = {"model": {"kind": "cnn", "channels": 2}, "training": {"steps": 32, "batch_size": 16}}
-    return warm.grid(
-        dims=[8, 16],
-        samples=list(range(64, 64 + trials // (2 * SEEDS))),
-        seeds=SEEDS,
-        root_seed=root_seed,
-        test_samples=64,
-        arms={"cnn": arm},
-    )
+SEEDS, DIMS = 250, (8, 16)
+STEP = SEEDS * len(DIMS)
+COST_RATIO = 1.2
+"""More is not flat. CPU times on a shared machine vary by nearly as much."""
+MEMORY_RATIO, SLACK_MEGABYTES = 1.05, 10
+"""Nor is more than this, in any part or in all."""
+REST_SECONDS = 3
+PLUGIN = """
+import nstar
 
 
-def _real(root_seed: int) -> SweepSpec:
-    samples = [100, 141, 200, 283, 400, 566]
-    return warm.grid(dims=[16, 32, 64], samples=samples, seeds=32, root_seed=root_seed)
+@nstar.trial("formula")
+def formula(n: int, d: int, seed: int) -> float:
+    if seed % 1000 == 0:
+        print(n, d, seed)
+    return d / n * (1 + seed % 97 / 500)
+"""
 
 
-def _bare(spec: SweepSpec, seeds: range) -> float:
-    """Seconds that a process with no service round it takes for these seeds of every cell."""
-    started = time.perf_counter()
-    for arm in spec.arms:
-        for d in spec.dims_of(arm):
-            trials = tuple((n, seed) for n in spec.samples_of(arm, d) for seed in seeds)
-            run_job(Job(recipe=spec.recipe(arm, d), trials=trials))
-    return time.perf_counter() - started
+class Sample(NamedTuple):
+    """Of one sweep."""
+
+    stored: int
+    microseconds: Counter[str]
+    """Of CPU time for a trial, by part."""
+    megabytes: Counter[str]
+    """At rest, afterwards."""
+    peak: float
 
 
-def _against_bare(served: Service, workers: int) -> str:
-    """A row of the table. The two take turns on the same sweeps, and the medians count."""
-    times = []
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for spec in map(_real, range(1 + REPEATS)):
-            shares = [range(i, spec.seeds, workers) for i in range(workers)]
-            times.append(
-                (warm.timed(served, spec)[0], max(pool.map(_bare, [spec] * workers, shares)))
-            )
-    service, bare = np.median(times[1:], axis=0)  # the first compiles
-    return f"| {workers} | {service:.2f} | {bare:.2f} | {bare / service:.0%} |"
+def _spec(trials: int, number: int) -> dict[str, Any]:
+    cnn = {"model": {"kind": "cnn", "channels": 2}, "training": {"steps": 8, "batch_size": 16}}
+    return {
+        "name": "growth",
+        "task": {"kind": "separation", "noise": 0.1},
+        "dims": DIMS,
+        "samples": list(range(64, 63 + trials // STEP)),
+        "seeds": SEEDS,
+        "root_seed": number,
+        "test_samples": 64,
+        "arms": {"cnn": cnn | {"samples": [64]}, "own": {"trial": {"kind": "formula"}}},
+    }
 
 
-def _by_size(served: Service) -> None:
-    print("| Trials | Seconds | Milliseconds a trial | Over the first | Peak memory, GB |")
-    print("|--:|--:|--:|--:|--:|")
-    warm.timed(served, _slight(SIZES[0], 0))
-    costs = []
-    for root, size in enumerate(SIZES, 1):
-        with warm.memory_samples(served.command.process.pid) as memory:
-            seconds, _ = warm.timed(served, _slight(size, root))
-        costs.append(seconds / size)
-        cost = f"{1e3 * costs[-1]:.2f} | {costs[-1] / costs[0]:.2f}"
-        print(f"| {size:,} | {seconds:.1f} | {cost} | {max(memory):.2f} |", flush=True)
+def _sweep(service: Service, trials: int, number: int) -> Sample:
+    root = service.command.process.pid
+    before = usage.cpu_seconds(root)
+    with usage.peaks(root) as peaks:
+        sweep = service.submit(_spec(trials, number))
+        while (status := service.status(sweep))["state"] not in ENDED or status["mlflow_backlog"]:
+            time.sleep(1)
+        if (status["trials"]["done"], status["trials"]["cached"]) != (trials, 0):
+            raise RuntimeError(f"The sweep did not run all its trials: {status}")
+        for route in ("results", "trials.csv"):
+            service.http.get(f"/v1/sweeps/{sweep}/{route}").raise_for_status()
+        for route in ("/v1/sweeps", "/metrics"):
+            service.http.get(route).raise_for_status()
+    time.sleep(REST_SECONDS)
+    used = usage.cpu_seconds(root) - before
+    each = Counter({part: 1e6 * seconds / trials for part, seconds in used.items()})
+    return Sample(number * trials, each, usage.megabytes(root), max(peaks))
+
+
+def _cheapest(samples: Sequence[Sample]) -> Counter[str]:
+    """Other load only ever adds to a CPU time."""
+    return min((sample.microseconds for sample in samples), key=Counter.total)
+
+
+def _at_rest(samples: Sequence[Sample]) -> Counter[str]:
+    """Medians, as on a busy machine a part may not have come to rest yet."""
+    return Counter({part: median(s.megabytes[part] for s in samples) for part in usage.PARTS})
+
+
+def faults(samples: Sequence[Sample]) -> list[str]:
+    """What is not flat."""
+    tenth = len(samples) // 10
+    early, late = samples[tenth : 2 * tenth], samples[-tenth:]
+    found = []
+    if (ratio := _cheapest(late).total() / _cheapest(early).total()) > COST_RATIO:
+        found.append(f"A trial costs {ratio:.2f} times what it did.")
+    first, last = _at_rest(samples[tenth - 1 : 2 * tenth - 1]), _at_rest(late)
+    sizes = {part: (first[part], last[part]) for part in usage.PARTS}
+    sizes["The service"] = first.total(), last.total()
+    sizes["Its peak"] = max(s.peak for s in samples[: 2 * tenth]), max(s.peak for s in late)
+    return found + [
+        f"{part} grew from {before:.0f} to {after:.0f} MB."
+        for part, (before, after) in sizes.items()
+        if after > before * MEMORY_RATIO + SLACK_MEGABYTES
+    ]
+
+
+def _row(label: str, values: Counter[str], *more: float) -> str:
+    cells = (*(values[part] for part in usage.PARTS), values.total(), *more)
+    return f"| {label} | {' | '.join(f'{cell:,.0f}' for cell in cells)} |"
+
+
+def _table(*headings: str) -> str:
+    return f"\n| {' | '.join(headings)} |\n|{'--:|' * len(headings)}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args(argv)
-    with warm.service(2) as served:
-        two = _against_bare(served, 2)
-        print("| Workers | Service, seconds | Bare processes, seconds | Share of their rate |")
-        print(f"|--:|--:|--:|--:|\n{two}", flush=True)
-    with warm.service(1) as served:
-        print(_against_bare(served, 1), end="\n\n", flush=True)
-    with warm.service(2) as served:
-        _by_size(served)
-    return 0
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sweeps", type=int, default=40, help="at least 10")
+    parser.add_argument(
+        "--trials", type=int, default=25_000, help=f"of a sweep, in steps of {STEP}"
+    )
+    options = parser.parse_args(argv)
+    if options.sweeps < 10 or options.trials <= STEP or options.trials % STEP:
+        parser.error(f"it takes 10 sweeps or more, each of two or more times {STEP} trials")
+    samples = []
+    with tempfile.TemporaryDirectory() as folder:
+        (plugin := Path(folder, "formula.py")).write_text(PLUGIN)
+        with Service(folder, env={"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}) as service:
+            for number in range(1, options.sweeps + 1):
+                samples.append(sample := _sweep(service, options.trials, number))
+                row = _row(f"{sample.stored:,}", sample.megabytes, sample.peak)
+                print(row, _row("us", sample.microseconds), file=sys.stderr, flush=True)
+            stored = Path(folder, "home", "nstar.db").stat().st_size / samples[-1].stored
+
+    tenth = len(samples) // 10
+    print(_table("MB at rest, after trials", *usage.PARTS, "All", "Peak"))
+    for sample in (samples[0], samples[tenth - 1], samples[5 * tenth - 1], samples[-1]):
+        print(_row(f"{sample.stored:,}", sample.megabytes, sample.peak))
+    print(_table("CPU microseconds a trial, up to", *usage.PARTS, "All"))
+    for window in (samples[tenth : 2 * tenth], samples[4 * tenth : 5 * tenth], samples[-tenth:]):
+        print(_row(f"{window[-1].stored:,}", _cheapest(window)))
+    print(f"\nA trial takes {stored:.0f} bytes of the database.")
+    print("\n".join(found := faults(samples)) or "Both are flat.")
+    return int(bool(found))
 
 
 if __name__ == "__main__":

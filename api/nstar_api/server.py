@@ -10,6 +10,7 @@ from nstar.settings import Settings
 from nstar_api.access import require_token
 from nstar_api.app import create_app
 from nstar_services.intake import DATA_FOLDER
+from nstar_services.memory import keep_lean
 from nstar_services.plugins import withdraw_offer
 from nstar_services.store import Store
 from nstar_services.supervisor.claims import require_port
@@ -19,6 +20,7 @@ def serve(settings: Settings, *, host: str, port: int) -> None:
     """Answer requests until SIGINT or SIGTERM."""
     require_token(settings, host)
     require_port(host, port, option="--port")
+    keep_lean()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("nstar_api").setLevel(logging.INFO)
     with Store.open(settings) as store:

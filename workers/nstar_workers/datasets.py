@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import Cache, TLRUCache
 from numpy.typing import NDArray
 
 from nstar.data.copies import row_keys
@@ -32,9 +32,18 @@ CACHE_BYTES = 128 * 2**20
 ENTRY_OVERHEAD_BYTES = 1024
 FAR = 5
 """A target this many times larger or smaller than usual can be why a model fails."""
+UNUSED_SECONDS = 60
+"""Built-in tasks' data goes after so long, as their process serves one sweep after another."""
 
-_CACHE: LRUCache[Hashable, Samples] = LRUCache(
-    CACHE_BYTES, getsizeof=lambda kept: kept.x.nbytes + kept.y.nbytes + ENTRY_OVERHEAD_BYTES
+
+def _expiry(key: Any, samples: Samples, now: float) -> float:
+    return math.inf if issubclass(key[0], Plugged) else now + UNUSED_SECONDS
+
+
+_CACHE: Cache[Hashable, Samples] = TLRUCache(
+    CACHE_BYTES,
+    _expiry,
+    getsizeof=lambda kept: kept.x.nbytes + kept.y.nbytes + ENTRY_OVERHEAD_BYTES,
 )
 _LAST_TEST: dict[Hashable, Samples] = {}
 
@@ -250,8 +259,8 @@ def _cached(key: Hashable, draw: Callable[[], Samples], *, at_least: int = 0) ->
     samples = _CACHE.get(key)
     if samples is None or len(samples.x) < at_least:
         samples = Samples(*map(_frozen, draw()))
-        with suppress(ValueError):  # more than the whole budget
-            _CACHE[key] = samples
+    with suppress(ValueError):  # more than the whole budget
+        _CACHE[key] = samples  # each use puts off its expiry
     return samples
 
 

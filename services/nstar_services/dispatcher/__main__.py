@@ -19,6 +19,7 @@ from nstar.settings import Settings, load_settings
 from nstar_services.dispatcher.loop import dispatch
 from nstar_services.executors.base import Executor
 from nstar_services.executors.ray import RayExecutor
+from nstar_services.memory import keep_lean
 
 log = logging.getLogger("nstar_services.dispatcher")
 
@@ -46,6 +47,7 @@ def main(make_executor: Callable[[Settings, Callable[[str], None]], Executor]) -
     for number in (signal.SIGTERM, signal.SIGINT):
         # From a thread: a handler that took the event's lock could interrupt its holder.
         signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
+    keep_lean()
     gc.freeze()  # or each full collection walks every module
     try:
         settings = load_settings()

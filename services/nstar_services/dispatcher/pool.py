@@ -43,6 +43,9 @@ REPORT_SECONDS = 2.0
 CHECK_SECONDS, ANSWER_SECONDS, START_SECONDS = 5.0, 30.0, 300.0
 SMALL_SHARE = 0.02
 """A job that needs less of its node's memory is not worth planning for."""
+SHARED_PROCESS_SECONDS = 60.0
+"""After so much work the process of built-in models ends with a sweep too, with its caches."""
+
 SUSPENDED_SHARE = 0.5
 """With more of a node's memory in suspended jobs, each of its workers suspends only one."""
 
@@ -190,8 +193,7 @@ class WorkerPool:
         asked = request(action, recipe, trials, code=code, arm=arm, needs=needs)
         place = task.curve.arm, task.sweep.spec.axis_name, task.curve.x
         asked = asked._replace(origin=Origin(task.sweep.id, *place, slot.host))
-        if asked.owner:
-            slot.owners[asked.owner] = task.sweep
+        slot.owners[asked.owner] = task.sweep
         self._order(slot, task, asked)
 
     def _order(self, slot: Slot, task: Assignment, asked: WorkerRequest | None) -> None:
@@ -205,9 +207,14 @@ class WorkerPool:
         """End the idle processes of other sweeps' code, which gives their memory back."""
         under_way = {*sweeps, *(task.sweep for task in self.tasks())}
         for slot in self.slots:
-            if ended := [owner for owner, s in slot.owners.items() if s not in under_way]:
+            ended = [owner for owner, s in slot.owners.items() if s not in under_way]
+            slot.owners = {o: s for o, s in slot.owners.items() if s in under_way}
+            if "" in ended and slot.worked < SHARED_PROCESS_SECONDS:
+                ended.remove("")
+            elif "" in ended:
+                slot.worked = 0.0
+            if ended:
                 slot.handle.release(ended)
-                slot.owners = {o: s for o, s in slot.owners.items() if s in under_way}
 
     def collect(self, seconds: float) -> list[Ending] | None:
         """Wait for workers to answer, and return the tasks that ended. None if none answered."""
@@ -236,6 +243,7 @@ class WorkerPool:
         slot.since = time.monotonic()
         task, _ = slot.tasks.popleft()
         more, task.ran = report.ran - task.ran, report.ran
+        slot.worked += more
         diagnosis = Diagnosis(self._store, task, report, slot.host)
         if report.unfinished:
             void = [self._end(slot, behind, _BLAMELESS) for behind, _ in slot.tasks]

@@ -35,6 +35,8 @@ class Slot:
     """Those that may have a process here, as in `WorkerRequest`, and their sweeps."""
     since: float = field(default_factory=time.monotonic)
     """When it last reported, began a task, or fell idle."""
+    worked: float = 0.0
+    """Seconds of jobs since its process for built-in models was last ended."""
     surplus: bool = False
     """Its share of the cluster is wanted for something else."""
     gpu_fault: str | None = None

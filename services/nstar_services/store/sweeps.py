@@ -47,6 +47,7 @@ from nstar_services.store.schema import documents, events, inbox, members, sweep
 
 ACTIVE = ("queued", "running")
 _UNSEEN = "the dispatcher has yet to take it up"
+_RECENT = 1000
 _BY_ID = select(sweeps).where(sweeps.c.id == bindparam("id"))
 
 
@@ -200,6 +201,8 @@ class Sweeps(Transactional):
         spec = documents.c.spec
         named = or_(false(), *(spec.contains(f'"{kind}"', autoescape=True) for kind in kinds))
         query = select(sweeps.c.id, spec).join(documents).where(spec.contains('"plugin"'), named)
+        latest = connection.scalar(select(func.max(sweeps.c.number))) or 0
+        query = query.where(sweeps.c.number > latest - _RECENT)
         rows = connection.execute(query.order_by(sweeps.c.number.desc()).limit(200))
         return {row.id: row.spec for row in rows}
 

@@ -9,6 +9,7 @@ import threading
 from contextlib import closing
 
 from nstar.errors import NstarError
+from nstar_services.memory import keep_lean
 from nstar_services.tracking.location import Location
 from nstar_services.tracking.process import BackendProcess
 
@@ -27,6 +28,7 @@ def main() -> int:
     parser.add_argument("--ui", metavar="URL", help="where nstar serves the UI, for links")
     options = parser.parse_args()
     gc.set_threshold(100_000)  # the default would spend a tenth of the imports on collecting
+    keep_lean()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("nstar_services").setLevel(logging.INFO)
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):

@@ -18,6 +18,7 @@ from importlib import metadata
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
+from nstar_services.memory import keep_lean
 from nstar_services.tracking.backend import Backend, MlflowError, configure
 from nstar_services.tracking.location import Location, without_logins
 
@@ -127,6 +128,7 @@ def _serve(pipe: Connection) -> None:
     with suppress(Exception):  # the first call will meet the same fault, and report it
         backend.connect()
     gc.freeze()
+    keep_lean()
     while True:
         method, args, kwargs = pipe.recv()
         started = time.process_time()

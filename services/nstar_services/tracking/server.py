@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import uvicorn
 
 from nstar.settings import load_settings
+from nstar_services.memory import keep_lean
 from nstar_services.tracking import embedded
 from nstar_services.tracking.backend import PROXY, configure
 from nstar_services.tracking.location import Location
@@ -19,6 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     location = Location.of(load_settings())
     configure()
+    keep_lean()
     # MLflow's server reads these as it is imported; `mlflow server` sets them the same way.
     # They are not public, hence the narrow pin on MLflow.
     os.environ.update(

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 
 from nstar.errors import InputError
 from nstar.plugins.reach import Reach
+from nstar.plugins.signatures import global_generators_kept
 from nstar.spec.metrics import TASK_ERROR
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job, TrialRecord
 from nstar_workers.definitions import Definition
-from nstar_workers.learner.values import TAKEN, as_error, number, seeded
+from nstar_workers.learner.values import TAKEN, as_error, number, seed_globals
 from nstar_workers.streams import Purpose, stream
 
 SEEDS = 2**31 - 1
@@ -31,12 +32,13 @@ def run(job: Job) -> Iterator[TrialRecord]:
     definition = Definition(job.recipe.model, job.recipe.d)
     if "torch" not in sys.modules and _names_torch(job.recipe):
         import_module("torch")  # the function may import it, which is too late for it to be seeded
-    for n, seed in job.trials:
-        had_torch = "torch" in sys.modules
-        returned, seconds = call(job.recipe, n, seed)
-        if not had_torch and "torch" in sys.modules:  # as here, where a library did
-            returned, seconds = call(job.recipe, n, seed)
-        yield _record(definition, returned, job.recipe.metric, n=n, seed=seed, seconds=seconds)
+    with global_generators_kept():  # once, as it takes longer than a slight trial
+        for n, seed in job.trials:
+            had_torch = "torch" in sys.modules
+            returned, seconds = _call(job.recipe, n, seed)
+            if not had_torch and "torch" in sys.modules:  # as here, where a library did
+                returned, seconds = _call(job.recipe, n, seed)
+            yield _record(definition, returned, job.recipe.metric, n=n, seed=seed, seconds=seconds)
 
 
 def fit(recipe: Recipe, n: int, seed: int) -> NoReturn:
@@ -45,12 +47,17 @@ def fit(recipe: Recipe, n: int, seed: int) -> NoReturn:
 
 def call(recipe: Recipe, n: int, seed: int) -> tuple[Any, float]:
     """What the function returns, and its seconds."""
+    with global_generators_kept():
+        return _call(recipe, n, seed)
+
+
+def _call(recipe: Recipe, n: int, seed: int) -> tuple[Any, float]:
     definition, own = Definition(recipe.model, recipe.d), own_seed(recipe, seed)
     if recipe.device == "cuda" and (torch := sys.modules.get("torch")):
         torch.cuda.manual_seed_all(own)
-    with seeded(own):
-        started = time.perf_counter()
-        return definition(n=n, seed=own), time.perf_counter() - started
+    seed_globals(own)
+    started = time.perf_counter()
+    return definition(n=n, seed=own), time.perf_counter() - started
 
 
 def own_seed(recipe: Recipe, seed: int) -> int:

@@ -49,8 +49,12 @@ def as_error(definition: Definition, value: float, what: str = "") -> float:
 def seeded(state: int) -> Iterator[None]:
     """The global generators of Python, NumPy and torch start from it, and are put back after."""
     with global_generators_kept():
-        random.seed(state)
-        np.random.seed(state)  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(state)
+        seed_globals(state)
         yield
+
+
+def seed_globals(state: int) -> None:
+    random.seed(state)
+    np.random.seed(state)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(state)

@@ -1,5 +1,5 @@
 # The six rows of Bietti's CIFAR-10 table. Not rerun: each row takes thousands of core-hours.
-# Put cifar-10-python.tar.gz in the data folder, use a GPU with 48 GiB of memory, and raise
+# Put cifar-10-python.tar.gz beside this spec, use a GPU with 48 GiB of memory, and raise
 # NSTAR_MAX_TRIAL_MEMORY and NSTAR_JOB_SECONDS. `nstar plan` gives the cost of smaller samples.
 name: cifar-10
 task: {kind: images, file: cifar-10-python.tar.gz}

@@ -48,7 +48,7 @@ class TooLargeError(InputError):
 
 
 class NotFoundError(NstarError, LookupError):
-    """There is no such sweep."""
+    """There is no such sweep or file."""
 
     http_status, exit_code = 404, 2
 
@@ -91,4 +91,4 @@ class SpecError(InputError):
 
 
 class DataFileError(SpecError):
-    """A file that a spec names is not in the data folder, or cannot be used."""
+    """A file that a spec names cannot be found, or cannot be used."""

@@ -6,12 +6,14 @@ import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from nstar.errors import InputError
 
 MOST_FILES = 1_000_000
 MOST_DEPTH = 32
+MOST_HEADER_BYTES = 2**20
+"""Of a long name, or of one member's attributes."""
 CHUNK_BYTES = 2**22
 """Files are moved and stored in pieces of this size."""
 _STRAY = ("__MACOSX", "__pycache__")
@@ -90,12 +92,21 @@ def _parts(folder: Path) -> Iterator[bytes]:
         yield bytes(-seen.st_size % tarfile.BLOCKSIZE)
 
 
+class BoundedHeader(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It goes on to read an extended header whole."""
+        extends = self.type in (b"x", b"X", b"g", b"L", b"K")
+        if self.size < 0 or (extends and self.size > MOST_HEADER_BYTES):
+            raise ValueError(f"a header claims {self.size:,} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
 def unpack(archive: IO[bytes], into: Path | None = None) -> str:
     """The digest of the folder in an uncompressed tar archive. Its files are written ``into``."""
     digests: dict[str, str] = {}
     parents: set[str] = set()
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with tarfile.open(fileobj=archive, mode="r:", tarinfo=BoundedHeader) as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # it would keep them all
                 if not (name := _checked_name(member)):
@@ -108,7 +119,9 @@ def unpack(archive: IO[bytes], into: Path | None = None) -> str:
                         (into / parent).mkdir(parents=True, exist_ok=True)
                 archive.seek(member.offset_data)
                 digests[name] = _copy(archive, member.size, into and f"{into}/{name}")
-    except tarfile.TarError as error:
+    except InputError:
+        raise
+    except (tarfile.TarError, ValueError, RecursionError) as error:
         raise InputError(f"a folder must come as an uncompressed tar archive ({error})") from None
     if both := parents & digests.keys():
         raise InputError(f"the archive has {min(both)!r} as a file and as a folder")

@@ -8,14 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
 from nstar.data import folders
 from nstar.errors import InputError, TooLargeError
 
 MOST_MEMBERS = 400_000
-MOST_HEADER_BYTES = 2**20
-"""Of a long name, or of one member's attributes."""
 _LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _ZIP_NAMES_ARE_UTF8, _ZIP_IS_ENCRYPTED = 0x800, 0x1
 
@@ -111,18 +108,9 @@ def _zipped_name(info: zipfile.ZipInfo) -> str:
     return _plain(name)
 
 
-class _Header(tarfile.TarInfo):
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        """tarfile's hook for subclasses. It goes on to read an extended header whole."""
-        extends = self.type in (b"x", b"X", b"g", b"L", b"K")
-        if self.size < 0 or (extends and self.size > MOST_HEADER_BYTES):
-            raise ValueError(f"a header claims {self.size:,} bytes")
-        return super()._proc_member(archive)  # type: ignore[misc]
-
-
 def _tar(path: Path, wanted: Wanted, budget: _Budget) -> Members:
     try:
-        archive = tarfile.open(path, tarinfo=_Header, encoding="utf-8")  # noqa: SIM115
+        archive = tarfile.open(path, tarinfo=folders.BoundedHeader, encoding="utf-8")  # noqa: SIM115
     except tarfile.ReadError:
         return {}
     found: Members = {}
@@ -153,4 +141,4 @@ def _check_end(archive: tarfile.TarFile) -> None:
     assert archive.fileobj is not None
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it breaks off before its end")
-    archive.fileobj.read(MOST_HEADER_BYTES)
+    archive.fileobj.read(folders.MOST_HEADER_BYTES)

@@ -101,7 +101,7 @@ class Interaction(KernelTask):
 
 
 class Images(Task):
-    """Labelled images from the data folder. d is height × width × channels, or that of a
+    """Labelled images from a data file. d is height × width × channels, or that of a
     smaller square to which they are shrunk. The metric is the error rate."""
 
     kind: Literal["images"]

@@ -33,7 +33,7 @@ def taught(n, d, rng):
     assert socket.gethostname() != "head"
     teacher = np.loadtxt("teachers/w.txt") * float(Path(__file__).with_name("scale").read_text())
     x = rng.standard_normal((n, d))
-    return x, x @ teacher[:d] + rng.standard_normal(n)
+    return x, x @ teacher[:d]
 """
 
 
@@ -53,7 +53,7 @@ def test_files_travel_by_nstar_submit_and_by_ray_job_submit(tmp_path, monkeypatc
     (disks["head"] / "data" / "rows.csv").write_bytes(rows(0))
     disks["worker"].mkdir()
     env = {name: environment(disks[name] / "home", **secrets) for name in MACHINES}
-    env["head"]["NSTAR_DATA_DIR"] = str(disks["head"] / "data")
+    env["head"] |= {"NSTAR_DATA_DIR": str(disks["head"] / "data"), "NSTAR_FLUSH_SECONDS": "0.1"}
 
     with Network(tmp_path, MACHINES) as network, ExitStack() as stack:
         for name in MACHINES:
@@ -98,7 +98,7 @@ def test_files_travel_by_nstar_submit_and_by_ray_job_submit(tmp_path, monkeypatc
         assert on_client(submit, pictures) == here(pictures)
 
         # The service's dispatcher runs this job's sweep, and its workers are not the job's.
-        taught = table | {"task": {"kind": "taught"}}
+        taught = table | {"task": {"kind": "taught", "noise": 0.5}}
         found = on_client(f"{job} --plugin mine.py", taught)
     monkeypatch.setenv("NSTAR_PLUGINS", str(project / "mine.py"))
     assert found == here(taught)

@@ -3,9 +3,12 @@
 import hashlib
 import io
 import json
+import re
 import socket
 import subprocess
 import tarfile
+import tracemalloc
+from pathlib import Path
 
 import httpx
 import pytest
@@ -211,6 +214,31 @@ def test_an_archive_that_is_no_plain_folder_is_refused(api, names, kind, words):
             tar.addfile(member)
     reply = api.put("/v1/files/tree?folder=true", content=archive.getvalue())
     assert (reply.status_code, words in reply.text) == (422, True)
+
+
+@pytest.mark.slow
+def test_neither_an_upload_nor_a_backup_holds_a_file_in_memory(start_api, tmp_path):
+    def peak(pid):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+
+    size = 400 * 2**20
+    with (large := tmp_path / "large").open("wb") as file:
+        file.truncate(size)
+    with start_api() as api, Client(api.url) as client:
+        api.post("/v1/fits", content="x")  # waits for the imports that it makes in the background
+        before = peak(api.command.process.pid)
+        tracemalloc.start()
+        try:
+            assert client.upload(large).size == size
+            with Store.open(Settings(home=api.command.log_path.parent / "home")) as store:
+                store.backup(tmp_path / "backup.db")
+            assert tracemalloc.get_traced_memory()[1] < size / 4
+        finally:
+            tracemalloc.stop()
+        assert peak(api.command.process.pid) - before < size / 4
+    assert (tmp_path / "backup.db").stat().st_size > size
+    (tmp_path / "backup.db").unlink()
 
 
 def test_the_commands(api, tmp_path):

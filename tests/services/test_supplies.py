@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from threading import Event
 
 import pandas as pd
@@ -18,6 +19,7 @@ import pytest
 import nstar
 from nstar.data import files, folders
 from nstar.errors import NstarError
+from nstar.plugins.faults import PluginError, blamed
 from nstar.settings import Settings, load_settings
 from nstar_services import intake
 from nstar_services.executors.file_cache import FileCache
@@ -163,6 +165,11 @@ def test_a_folder_s_archive_depends_on_its_content_alone_and_a_flat_digest_is_as
     flat = sorted((tree / "test" / "cat").iterdir())
     listing = "".join(f"{hashlib.sha256(p.read_bytes()).hexdigest()} {p.name}\n" for p in flat)
     assert files.digest(flat[0].parent) == hashlib.sha256(listing.encode()).hexdigest()
+
+
+def test_code_that_misses_a_file_is_told_that_such_files_do_not_travel():
+    with pytest.raises(PluginError, match=r"absent\.txt.* are not sent there"), blamed("task 't'"):
+        Path("absent.txt").read_text()
 
 
 def test_a_sweep_keeps_its_file_through_an_edit_a_prune_a_retry_and_a_restore(tmp_path):

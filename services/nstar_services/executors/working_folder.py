@@ -16,8 +16,9 @@ def entered(given: Mapping[str, Path], code: Sequence[str]) -> Sequence[str]:
     """If a folder is given, move there, and return the code with its files in that folder."""
     for name, entry in given.items():
         if name.startswith(WORKING_FOLDER):
-            os.chdir(copy := _copy(entry))
-            if str(copy) not in sys.path:
+            # Once, as the code may move on from there, unless that copy has since been removed.
+            if str(copy := _copy(entry)) not in sys.path or not Path().stat().st_nlink:
+                os.chdir(copy)
                 sys.path.insert(0, str(copy))
             was, now = (json.dumps(f"{p}/")[:-1] for p in (name[len(WORKING_FOLDER) :], copy))
             return [part.replace(was, now) for part in code]

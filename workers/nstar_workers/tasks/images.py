@@ -1,4 +1,4 @@
-"""Labelled images from the data folder."""
+"""Labelled images from a data file."""
 
 from functools import lru_cache, partial
 

@@ -138,6 +138,7 @@ def lab(tmp_path_factory, proxy, bystander):
             tmp_path_factory.mktemp("lab"),
             held,
             MLFLOW_TRACKING_URI=proxy.url,
+            MLFLOW_TRACKING_USERNAME="ada",
             MLFLOW_RUN_ID=bystander["info"]["run_id"],
             NSTAR_MLFLOW_PUBLIC_URL="https://lab.example/mlflow/",
         )
@@ -383,6 +384,75 @@ def test_a_deleted_experiment_returns_with_the_live_sweep_alone(lab, mlflow):
     lab.finish(live)
     mlflow.assert_shows(live, lab.exported(live))
     assert mlflow.runs(old, view="ACTIVE_ONLY") == {}
+
+
+def _experiment_of(mlflow, sweep_id):
+    its = mlflow.runs(sweep_id, view="ACTIVE_ONLY")[None, None]["experiment_id"]
+    return mlflow.get("experiments/get", experiment_id=its)["experiment"]["name"]
+
+
+@pytest.mark.parametrize("obstacle", ["hidden", "read-only", "deleted", "elsewhere", "unwritable"])
+def test_a_colleagues_experiment_of_the_same_name_is_left_alone(
+    lab, mlflow, proxy, tmp_path, monkeypatch, obstacle
+):
+    (file := tmp_path / "file").touch()
+    places = {"elsewhere": tmp_path / "on their machine", "unwritable": file}
+    place = {"artifact_location": places[obstacle].as_uri()} if obstacle in places else {}
+    theirs = mlflow.post("experiments/create", name=obstacle, **place)["experiment_id"]
+    if obstacle == "deleted":
+        mlflow.post("experiments/delete", experiment_id=theirs)
+    before = mlflow.get("experiments/get", experiment_id=theirs)
+
+    def answer(path, body):
+        hidden = path.endswith("experiment_name=hidden")
+        creates = path.endswith("runs/create") and json.loads(body)["experiment_id"] == theirs
+        if hidden or (creates and obstacle == "read-only"):
+            return 403, {"error_code": "PERMISSION_DENIED", "message": "Permission denied"}
+        return None
+
+    monkeypatch.setattr(proxy, "answer", answer)
+    for _ in range(1 + (obstacle == "unwritable")):
+        results = lab.exported(sweep_id := lab.run(name=obstacle, dims=[8]))
+        runs = mlflow.assert_shows(sweep_id, results, view="ACTIVE_ONLY")
+        assert json.loads(mlflow.artifact(runs[None, None], "results.json")) == results
+        assert _experiment_of(mlflow, sweep_id) == f"{obstacle} (ada)"
+        assert runs[None, None]["run_id"] in lab.store.status(sweep_id).links.mlflow
+    assert mlflow.runs(sweep_id).keys() == runs.keys()  # the last made none in the other
+    assert mlflow.get("experiments/get", experiment_id=theirs) == before
+    assert not places["elsewhere"].exists()
+
+
+def test_an_experiment_that_others_made_is_shared_where_that_works(lab, mlflow):
+    mlflow.post("experiments/create", name="ours together")
+    lab.exported(sweep_id := lab.run(name="ours together", dims=[8]))
+    assert _experiment_of(mlflow, sweep_id) == "ours together"
+
+
+def test_on_databricks_an_experiment_is_a_path_in_the_users_folder(tmp_path, mlflow):
+    """The stand-in knows its user, and takes only paths whose folder exists."""
+
+    def answer(path, body):
+        if path.startswith("/api/2.0/preview/scim/v2/Me"):
+            return 200, {"userName": "ada@lab.example"}
+        if not path.endswith("experiments/create"):
+            return None
+        folder = (asked := json.loads(body))["name"].rpartition("/")[0]
+        if folder not in ("/Shared", "/Users/ada@lab.example"):
+            code = "RESOURCE_DOES_NOT_EXIST" if folder else "INVALID_PARAMETER_VALUE"
+            return 400, {"error_code": code, "message": "No such folder"}
+        return 200, mlflow.post("experiments/create", **asked, artifact_location=tmp_path.as_uri())
+
+    with Proxy(mlflow.url) as databricks, ExitStack() as held:
+        databricks.answer = answer
+        login = {"DATABRICKS_HOST": databricks.url, "DATABRICKS_TOKEN": "made-up"}
+        lab = Lab(tmp_path, held, MLFLOW_TRACKING_URI="databricks", **login)
+        for name, experiment in {
+            "parity": "/Users/ada@lab.example/parity",
+            "/Shared/parity": "/Shared/parity",
+            "/no/folder": f"/Users/ada@lab.example/{names.file('/no/folder')}",
+        }.items():
+            mlflow.assert_shows(sweep_id := lab.run(name=name, dims=[8]), lab.exported(sweep_id))
+            assert _experiment_of(mlflow, sweep_id) == experiment
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,10 @@ def mlflow_server(folder, **variables):
 
 
 class Proxy(ThreadingHTTPServer):
-    """Passes requests on. ``down`` drops them; ``lose_reply(path)`` may drop a reply."""
+    """Passes requests on. ``down`` drops them; ``lose_reply(path)`` may drop a reply.
+
+    ``answer(path, body)`` may give a status and a JSON reply in the server's place.
+    """
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), _Relay)
@@ -116,6 +119,7 @@ class Proxy(ThreadingHTTPServer):
         self.upstream = httpx.Client(base_url=target, timeout=60, trust_env=False)
         self.down = False
         self.lose_reply = lambda path: False
+        self.answer = lambda path, body: None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -130,7 +134,11 @@ class _Relay(BaseHTTPRequestHandler):
         if self.server.down:
             return
         kind = {"Content-Type": self.headers.get("Content-Type", "application/octet-stream")}
-        reply = self.server.upstream.request(self.command, self.path, content=body, headers=kind)
+        if own := self.server.answer(self.path, body):
+            reply = httpx.Response(own[0], json=own[1])
+        else:
+            send = self.server.upstream.request
+            reply = send(self.command, self.path, content=body, headers=kind)
         if self.server.lose_reply(self.path):
             return
         with suppress(ConnectionError):

@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,10 +22,27 @@ if TYPE_CHECKING:
 
 PROXY = "mlflow-artifacts:/"
 """Artifacts under this prefix are served by whichever MLflow server runs on the store."""
+_UPLOAD_PAUSES = (0, 0.5, 2)
 
 
 class MlflowError(NstarError):
     """A call to MLflow failed. The message is the innermost error's, which is the readable one."""
+
+
+class RefusedError(MlflowError):
+    """MLflow is up, and will not let us use this experiment however often we ask."""
+
+
+class UploadError(RefusedError):
+    """The experiment's artifacts belong in a place that this host cannot write to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredExperiment:
+    id: str
+    deleted: bool
+    tags: Mapping[str, str]
+    artifact_location: str
 
 
 class Point(NamedTuple):
@@ -88,15 +106,36 @@ class Backend:
         """Raise unless the store answers. `/health` would say yes to a host that is refused."""
         self._client.search_experiments(max_results=1)
 
-    def experiment(self, name: str) -> str:
-        """The id of the experiment of that name, which is created or restored if need be."""
-        experiment = self._client.get_experiment_by_name(name)
-        if experiment is None:
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
-            return self._client.create_experiment(name, self._artifact_location(), kind)
-        if experiment.lifecycle_stage == "deleted":
-            self._restore_empty(experiment)
-        return experiment.experiment_id
+    def experiment(self, name: str) -> StoredExperiment | None:
+        found = self._client.get_experiment_by_name(name)
+        return None if found is None else _stored_experiment(found)
+
+    def create_experiment(self, name: str, tags: Mapping[str, str]) -> StoredExperiment:
+        from mlflow import MlflowException
+
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
+        try:
+            made = self._client.create_experiment(name, self._artifact_location(), {**kind, **tags})
+        except MlflowException as error:
+            # The name of something that is hidden from us, or a path whose folder is missing.
+            unusable = error.error_code in ("RESOURCE_ALREADY_EXISTS", "RESOURCE_DOES_NOT_EXIST")
+            if unusable and self.experiment(name) is None:
+                raise RefusedError from error
+            raise
+        return _stored_experiment(self._client.get_experiment(made))
+
+    def databricks_user(self) -> str:
+        return self._databricks_user
+
+    @cached_property
+    def _databricks_user(self) -> str:
+        """With the credentials that MLflow itself uses."""
+        from mlflow.utils.databricks_utils import get_databricks_host_creds
+        from mlflow.utils.rest_utils import http_request_safe
+
+        credentials = get_databricks_host_creds(self._location.uri)
+        reply = http_request_safe(credentials, "/api/2.0/preview/scim/v2/Me", "GET")
+        return reply.json()["userName"]
 
     def _artifact_location(self) -> str | None:
         if self._location.embedded:
@@ -105,10 +144,10 @@ class Backend:
         bare_database = not self._location.remote and "sql" in urlsplit(self._location.uri).scheme
         return self._location.artifacts.as_uri() if bare_database else None
 
-    def _restore_empty(self, experiment: "Experiment") -> None:
+    def restore_empty(self, experiment: str) -> None:
         """A deleted experiment keeps its name, so it must return; what it held stays deleted."""
-        self._client.restore_experiment(experiment.experiment_id)
-        for run in self.runs(experiment.experiment_id):
+        self._client.restore_experiment(experiment)
+        for run in self.runs(experiment):
             if not run.deleted:
                 self.delete(run.id)
 
@@ -152,10 +191,19 @@ class Backend:
     def upload(self, run: StoredRun, files: Mapping[str, bytes]) -> None:
         if not self._location.remote and run.artifact_uri.startswith(PROXY):
             _write(self._location.artifacts / run.artifact_uri.removeprefix(PROXY), files)
-            return
+            return None
         with tempfile.TemporaryDirectory(prefix="nstar-artifacts-") as folder:
             _write(Path(folder), files)
-            self._client.log_artifacts(run.id, folder)
+            if run.artifact_uri.startswith(PROXY) or not self._location.remote:
+                return self._client.log_artifacts(run.id, folder)
+            for pause in _UPLOAD_PAUSES:  # a store of the experiment's own, such as a bucket
+                time.sleep(pause)
+                try:
+                    return self._client.log_artifacts(run.id, folder)
+                except Exception as error:
+                    fault = error
+            self.ping()  # or it is the server that has failed
+            raise UploadError from fault
 
     def set_status(self, run: str, status: str, ended: int | None) -> None:
         if ended is None:
@@ -171,6 +219,15 @@ class Backend:
 
     def restore(self, run: str) -> None:
         self._client.restore_run(run)
+
+
+def _stored_experiment(experiment: "Experiment") -> StoredExperiment:
+    return StoredExperiment(
+        id=experiment.experiment_id,
+        deleted=experiment.lifecycle_stage == "deleted",
+        tags=experiment.tags,
+        artifact_location=experiment.artifact_location,
+    )
 
 
 def _stored(run: Any) -> StoredRun:

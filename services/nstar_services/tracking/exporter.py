@@ -20,8 +20,8 @@ from nstar.settings import Settings
 from nstar.status import ENDED, Status
 from nstar_services import disk
 from nstar_services.store import Store, new_holder
-from nstar_services.tracking import names
 from nstar_services.tracking.backend import Backend, MlflowError
+from nstar_services.tracking.experiments import Experiments
 from nstar_services.tracking.layout import Layout
 from nstar_services.tracking.mirror import mirror
 from nstar_services.tracking.process import BackendProcess
@@ -69,6 +69,7 @@ class Exporter:
         self._lease_seconds = settings.lease_seconds
         self._home, self._drawing = settings.home, ThreadPoolExecutor(1)
         self._process, self._backend = backend, cast(Backend, backend)
+        self._experiments = Experiments(self._backend, self._location)
         self._holder = new_holder()
         self._attempts: TTLCache[str, _Attempt] = TTLCache(math.inf, ttl=2 * _LONGEST_PAUSE)
         self._rested_at = self._full_until = 0.0
@@ -78,14 +79,15 @@ class Exporter:
     def run(self) -> None:
         """Until the backend is closed."""
         relinked = self._only is not None
-        with self._store, _repeating(self._report_health, seconds=2):
+        beat_seconds = 10 if self._store.database.shared else 2
+        with self._store, _repeating(self._report_health, seconds=beat_seconds):
             while not self._process.closed.is_set():
                 try:
                     if not relinked:
                         self._relink()
                         relinked = True
                     if not self._step():
-                        self._process.closed.wait(_POLL_SECONDS)
+                        self._process.closed.wait(self._store.database.poll_seconds(_POLL_SECONDS))
                 except UnavailableError as error:
                     logger.warning("%s", error)
                     time.sleep(2)
@@ -125,12 +127,15 @@ class Exporter:
         status, runs = layout.status, layout.sweep()
         if status.trials.pending:  # there will be new figures to draw
             self._drawing.submit(load_for_drawing)
-        experiment = self._backend.experiment(names.name(status.name))
-        page = f"{self._ui_url}/#/experiments/{experiment}/runs" if self._ui_url else ""
-        if status.links.mlflow is None:  # from now on, deleting the sweep waits for its export
-            self._store.set_mlflow_link(sweep_id, page and page + _VIEW)
-        run = mirror(self._backend, experiment, runs)
-        if (link := page and f"{page}/{run}{_VIEW}") != status.links.mlflow:
+
+        def write(experiment: str) -> str:
+            page = f"{self._ui_url}/#/experiments/{experiment}/runs" if self._ui_url else ""
+            if status.links.mlflow is None:  # from now on, deleting the sweep waits for its export
+                self._store.set_mlflow_link(sweep_id, page and page + _VIEW)
+            run = mirror(self._backend, experiment, runs)
+            return page and f"{page}/{run}{_VIEW}"
+
+        if (link := self._experiments.write(status.name, sweep_id, write)) != status.links.mlflow:
             self._store.set_mlflow_link(sweep_id, link)
         shown = status.trials.done if layout.results else 0
         self._store.mark_exported(sweep_id, revision=behind.revision, trials=shown)

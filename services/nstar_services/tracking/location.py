@@ -49,6 +49,10 @@ class Location:
         return self.uri.startswith(("http://", "https://", "databricks"))
 
     @property
+    def databricks(self) -> bool:
+        return self.uri.startswith("databricks")
+
+    @property
     def shown_uri(self) -> str:
         """The URI without the user name, password or query that it may hold."""
         parts = urlsplit(self.uri)

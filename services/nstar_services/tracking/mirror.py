@@ -6,9 +6,10 @@ missing. So a pass may be cut short at any call, or a reply lost, and the next o
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from nstar_services.tracking.backend import Backend, Point, StoredRun
+from nstar_services.tracking.backend import Backend, Point, RefusedError, StoredRun
 
 SWEEP_TAG = "nstar.sweep_id"
 ARM_TAG = "nstar.arm"
@@ -51,6 +52,18 @@ def mirror(backend: Backend, experiment: str, sweep: Run) -> str:
         _survey(backend, experiment, sweep_id)
     backend.sync()
     return run_id
+
+
+def live_runs(backend: Backend, experiment: str, sweep_id: str) -> list[StoredRun]:
+    runs = backend.runs(experiment, (SWEEP_TAG, sweep_id))
+    return [run for run in runs if not run.deleted and _SUPERSEDED not in run.tags]
+
+
+def withdraw(backend: Backend, experiment: str, sweep_id: str) -> None:
+    """Take the sweep's runs out of an experiment, or close them where deleting is not allowed."""
+    for run in live_runs(backend, experiment, sweep_id):
+        with suppress(RefusedError):
+            _discard(backend, run)
 
 
 def _place(tags: Mapping[str, str]) -> Place:

@@ -23,6 +23,11 @@ def name(text: str) -> str:
     return _marked(_storable(text) if text.strip() else "sweep", text, _LONGEST_NAME)
 
 
+def file(text: str) -> str:
+    """The last part of a path in Databricks, where a slash would name a folder."""
+    return _marked(_storable(text).replace("/", "_").strip(". ") or "sweep", text, 150)
+
+
 def value(text: str) -> str:
     """The value of a tag or a parameter."""
     return _marked(_storable(text), text, _LONGEST_VALUE)

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
 from nstar_services.memory import keep_lean
-from nstar_services.tracking.backend import Backend, MlflowError, configure
+from nstar_services.tracking.backend import Backend, MlflowError, RefusedError, configure
 from nstar_services.tracking.location import Location, without_logins
 
 _UNNEEDED = ("numpy", "pandas", "polars", "scipy")
@@ -102,9 +102,12 @@ def _import_mlflow() -> None:
 def _portable(error: BaseException) -> MlflowError:
     """MLflow's errors quote the whole tracking URI, which may hold a password."""
     whole = without_logins("".join(traceback.format_exception(error)))
+    kind = type(error) if isinstance(error, MlflowError) else MlflowError
+    if getattr(error, "error_code", None) == "PERMISSION_DENIED":
+        kind = RefusedError
     while cause := error.__cause__ or error.__context__:
         error = cause
-    portable = MlflowError(
+    portable = kind(
         without_logins(str(error).strip().partition("\n")[0] or type(error).__name__)[:300]
     )
     portable.add_note(whole)

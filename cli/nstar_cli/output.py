@@ -1,6 +1,7 @@
 """Where a command's words and files go."""
 
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -46,7 +47,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{path.name}.{os.getpid()}")
+            draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
             try:
                 draft.write_bytes(content)
                 draft.replace(path)

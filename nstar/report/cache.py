@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -57,12 +58,14 @@ def _kept(content: Content, wanted: Sequence[File], folder: Path) -> dict[File, 
     if len(found := _read(paths)) == len(paths):
         return found
     folder.mkdir(exist_ok=True)
-    with FileLock(folder / "lock"):
+    # One for each host that shares the home: its file system may have no locks between them.
+    host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+    with FileLock(folder / f"lock-{host}"):
         found = _read(paths)  # whoever held the lock may have drawn them
         if missing := [file for file in wanted if file not in found]:
             found |= _drawn(content, missing)
             for file in missing:
-                (draft := folder / "draft").write_bytes(found[file] or _NOTHING)
+                (draft := folder / f"draft-{host}").write_bytes(found[file] or _NOTHING)
                 draft.replace(paths[file])
             _trim(folder)
     return found

@@ -1,7 +1,7 @@
 """From the text of a spec to a queued sweep or a plan, for the API and the commands alike."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,10 @@ from nstar_services.executors import machine
 from nstar_services.executors.processes import WarmParent
 from nstar_services.namesakes import with_namesakes
 from nstar_services.plugins import offer, publish_here
+from nstar_services.sharing import locks
 from nstar_services.store import Caller, Store
 from nstar_services.store.files import Bound
-from nstar_services.supervisor.claims import holder_of, live_service, locked
+from nstar_services.supervisor.claims import locked, service_anywhere
 
 DATA_FOLDER = "data folder"
 """Under this name the API publishes its folder, for commands that hand it a sweep."""
@@ -47,7 +48,7 @@ def admitted(
 
 def admit_here(spec: SpecLike, store: Store, settings: Settings) -> Admitted:
     """A spec from this process. A live service's data folder is among those searched."""
-    source, service = spec_bytes(spec, settings), live_service(settings)
+    source, service = spec_bytes(spec, settings), service_anywhere(settings)
     plugins = publish_here(store, settings, served=bool(service))
     read, found = SweepSpec.draft(source, settings, plugins)
     served = [Path(folder)] if service and (folder := store.published(DATA_FOLDER)) else []
@@ -97,21 +98,21 @@ def attended(sweep: Admitted, store: Store, settings: Settings) -> Iterator[str]
     folder = settings.home / "attended"
     files = keep_files(sweep, store, OPERATOR)
     files += [working] if (working := keep_working_folder(sweep, store, settings)) else []
-    with locked(folder / "choosing"):
-        sweep_id = _orphan(folder, sweep.spec, working, store)
-        sweep_id = sweep_id or store.submit(sweep.spec, notices=sweep.notices, files=files).id
-        mark = locked(folder / f"{sweep_id}.sweep")
-    with mark:
+    with ExitStack() as marked:
+        with locked(folder / "choosing"):
+            sweep_id = _orphan(folder, sweep.spec, working, store)
+            sweep_id = sweep_id or store.submit(sweep.spec, notices=sweep.notices, files=files).id
+            marked.enter_context(locked(folder / f"{sweep_id}.sweep"))
         yield sweep_id
 
 
 def _orphan(folder: Path, spec: SweepSpec, working: Bound | None, store: Store) -> str | None:
     """A marked sweep of this spec that is unattended and unfinished. Spent marks are removed."""
-    for mark in sorted(mark for mark in folder.glob("*.sweep") if holder_of(mark) is None):
+    for mark in sorted(mark for mark in folder.glob("*.sweep") if not locks.is_locked(mark)):
         with suppress(NotFoundError):
             if not store.status(mark.stem).ended:
                 if store.spec(mark.stem) == spec and store.working_folder(mark.stem) == working:
                     return store.resume(mark.stem).id
                 continue
-        mark.unlink()
+        locks.remove(mark)
     return None

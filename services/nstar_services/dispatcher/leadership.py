@@ -14,6 +14,7 @@ from nstar.errors import DiskFullError, UnavailableError
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.store import Store, Worker, new_holder
 from nstar_services.store.database import Database
+from nstar_services.store.leads import Scope
 from nstar_services.store.queue import LeadLostError, Queue
 
 log = logging.getLogger(__name__)
@@ -71,12 +72,17 @@ class Leadership:
     """Heartbeats come from a thread, since starting Ray keeps the loop busy for seconds."""
 
     def __init__(
-        self, store: Store, loops: RetryingDatabase, seconds: float, on_lost: Callable[[str], None]
+        self,
+        store: Store,
+        loops: RetryingDatabase,
+        seconds: float,
+        on_lost: Callable[[str], None],
+        scope: Scope,
     ) -> None:
         """``loops`` is the loop's own way to the database, in which it may have to wait."""
         self.holder, self._loops = new_holder(), loops
         self._store, self._seconds, self._on_lost = store, seconds, on_lost
-        self._queue = Queue(store.database, self.holder)
+        self.scope, self._queue = scope, Queue(store.database, self.holder, scope)
         self._report = PoolHealth(False, "the dispatcher is starting")
         self._turned = time.monotonic()
         self._wake = threading.Event()
@@ -125,5 +131,6 @@ class Leadership:
             if self._held:
                 self._held = False
                 self._queue.renew(self._seconds)  # or the last word would be a successor's
-                self._store.beat("workers", up=False, seconds=0)
+                if self._queue.leads_alone():
+                    self._store.beat("workers", up=False, seconds=0)
                 self._queue.resign()

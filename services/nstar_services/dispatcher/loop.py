@@ -27,6 +27,7 @@ from nstar_services.executors.base import Executor
 from nstar_services.plugins import Watcher
 from nstar_services.store import Store
 from nstar_services.store.database import database_url
+from nstar_services.store.leads import Scope
 from nstar_services.store.queue import Queue
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,8 @@ def dispatch(
         patience = OUTAGE_SECONDS if only else math.inf
         database = RetryingDatabase(database_url(settings), stopping, patience)
         store = stack.enter_context(Store(database))
-        lead = Leadership(heartbeats, database, settings.lease_seconds, on_lost)
+        scope = Scope.of(settings, only)
+        lead = Leadership(heartbeats, database, settings.lease_seconds, on_lost, scope)
         for attempt in count():
             if (now := state()) in ENDED or stopping.is_set():
                 return
@@ -69,7 +71,7 @@ def dispatch(
                 break
             if not attempt:
                 log.info("The sweep is paused, or another dispatcher has the lead; standing by.")
-            stopping.wait(STANDBY_SECONDS)
+            stopping.wait(database.poll_seconds(STANDBY_SECONDS))
         stack.callback(lead.resign)
         log.info("Took the lead.")
         if only is None:
@@ -96,7 +98,7 @@ class Dispatcher:
         only: str | None,
     ) -> None:
         self._lead, self._executor, self._only = lead, executor, only
-        self._queue = Queue(store.database, lead.holder)
+        self._queue = Queue(store.database, lead.holder, lead.scope)
         self.recorder = Recorder(store)
         executor.on_output = self.recorder.add
         self.finisher = Finisher(store, self._queue, self.recorder)
@@ -105,7 +107,9 @@ class Dispatcher:
             self._queue, self.finisher, self._room, max_attempts=settings.max_attempts
         )
         self._pool = WorkerPool(executor, store, settings)
-        self._scheduler = Scheduler(self._active, self._pool, settings)
+        self._scheduler = Scheduler(
+            self._active, self._pool, settings, shared=bool(store.database.shared)
+        )
         self._reviewed = self._tried_connecting = -math.inf
         for header in self._queue.unended():
             if only in (None, header.id):
@@ -127,8 +131,7 @@ class Dispatcher:
             active.end(task, outcome)
         if news := self._queue.has_news():
             for sweep_id, header in self._queue.news().items():
-                if self._only in (None, sweep_id):
-                    active.on_change(sweep_id, header)
+                active.on_change(sweep_id, header)
         due = time.monotonic() - self._reviewed > REVIEW_SECONDS
         if endings is None and not (news or due or active.arrivals):
             return

@@ -16,6 +16,8 @@ from nstar_services.dispatcher.sweep import ActiveSweep
 from nstar_services.dispatcher.turns import Turns
 
 SHORTEST_JOB, LONGEST_JOB, LONGEST_GPU_JOB = 0.05, 1.0, 20.0
+LONGEST_SHARED_JOB = 10.0
+"""Where hosts take turns at one SQLite file, each job's commit holds up all the others."""
 LOOKAHEAD_SECONDS = 0.25
 """A worker gets its next job this long before the present one should end."""
 
@@ -27,7 +29,10 @@ _TOO_MANY_RESTARTS = Failure(
 class Scheduler:
     """Jobs are cut at the last moment, so that priorities and measured speeds apply at once."""
 
-    def __init__(self, active: ActiveSweeps, pool: WorkerPool, settings: Settings) -> None:
+    def __init__(
+        self, active: ActiveSweeps, pool: WorkerPool, settings: Settings, *, shared: bool = False
+    ) -> None:
+        self._cpu_job = LONGEST_SHARED_JOB if shared else LONGEST_JOB
         self._active, self._pool = active, pool
         self._longest = settings.job_seconds / 10
         self.turns = Turns()
@@ -158,7 +163,7 @@ class Scheduler:
             idle = sum(not slot.tasks for slot in self._pool.ready(curve.gpus))
             return min(longest, self._longest, 1.01 * left / idle if idle else math.inf)
         share = left / (2 * workers) if workers > 1 else math.inf
-        return min(LONGEST_JOB, self._longest, max(SHORTEST_JOB, share))
+        return min(self._cpu_job, self._longest, max(SHORTEST_JOB, share))
 
     def review(self) -> None:
         """Mark the tasks that nobody waits for, and tell each sweep without one why it waits."""

@@ -26,6 +26,7 @@ from nstar_services.executors.messages import NETWORK_MODULES, JobOrder, JobRepo
 from nstar_services.executors.output import Piece, Sink
 from nstar_services.executors.processes import WORKER_VARIABLES
 from nstar_services.guards import guard_ray
+from nstar_services.sharing.mounts import host
 from nstar_services.threads import SerialThread
 
 _SURVEY_SECONDS = 1.0
@@ -184,7 +185,7 @@ class RayExecutor(Executor):
         self.outage = "Ray is starting"
         self._settings, self._on_lost = settings, on_lost
         self._closing = threading.Event()
-        self._link = settings.home / "ray" / f"session-{os.getpid()}"
+        self._link = settings.home / "ray" / f"session-{os.getpid()}.{host()}"
         self._vital: list[psutil.Process] = []
 
     def cores_per_gpu(self) -> float | None:
@@ -308,8 +309,8 @@ def _alive(process: psutil.Process) -> bool:
 
 def _session_folder(own_link: Path) -> Path:
     """A folder for Ray's sockets and logs, linked from the home so that none is left for good."""
-    for link in own_link.parent.glob("session-*"):
-        if link == own_link or not psutil.pid_exists(int(link.name.partition("-")[2])):
+    for link in own_link.parent.glob(f"session-*{own_link.suffix}"):  # of this host
+        if link == own_link or not psutil.pid_exists(int(link.stem.partition("-")[2])):
             _remove_session(link)
     short = len(tempfile.gettempdir()) < 25  # the path of a socket has room for 43 bytes of it
     folder = Path(tempfile.mkdtemp(prefix="nstar-ray-", dir=None if short else "/tmp"))

@@ -13,7 +13,18 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Connection, Double, NullPool, Table, create_engine, event, exc, make_url
+from sqlalchemy import (
+    URL,
+    Connection,
+    Double,
+    Executable,
+    NullPool,
+    Table,
+    create_engine,
+    event,
+    exc,
+    make_url,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
@@ -169,11 +180,11 @@ class Database:
                         raise fault from error
                 time.sleep(pause or 0)
 
-    def any_rows(self, table: Table) -> bool:
-        """False if the table is surely empty. It opens no transaction of its own, for speed."""
+    def any_rows(self, query: Executable) -> bool:
+        """False if the query surely has none. It opens no transaction of its own, for speed."""
         try:
             with self.turn(write=False), self.engine.connect() as connection:
-                return bool(connection.exec_driver_sql(f"SELECT 1 FROM {table.name} LIMIT 1").all())
+                return bool(connection.execute(query).all())
         except (exc.SQLAlchemyError, UnavailableError):
             return True  # the caller's next transaction reports the fault
 

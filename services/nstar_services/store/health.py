@@ -54,7 +54,7 @@ class ServiceStats:
 
 
 @cache
-def _machine() -> str:
+def machine() -> str:
     """Equal in two processes only if they mean the same thing by a process id."""
     parts = [socket.gethostname()]
     with suppress(OSError):
@@ -65,12 +65,12 @@ def _machine() -> str:
 
 def new_holder() -> str:
     """A name to hold a lock under. On this machine, the lock is free once this process is dead."""
-    return f"{_machine()}:{os.getpid()}:{secrets.token_hex(4)}"
+    return f"{machine()}:{os.getpid()}:{secrets.token_hex(4)}"
 
 
 def _known_dead(holder: str) -> bool:
-    machine, _, rest = holder.partition(":")
-    if machine != _machine():
+    where, _, rest = holder.partition(":")
+    if where != machine():
         return False
     try:
         return psutil.Process(int(rest.partition(":")[0])).status() == psutil.STATUS_ZOMBIE

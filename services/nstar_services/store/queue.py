@@ -14,6 +14,7 @@ from sqlalchemy import Connection, bindparam, delete, func, select, update
 from nstar.errors import NstarError
 from nstar.status import ENDED, Fault, SweepState
 from nstar.trials import Job, TrialRecord
+from nstar_services.store import leads
 from nstar_services.store.database import (
     MOST_PARAMETERS,
     Database,
@@ -23,7 +24,7 @@ from nstar_services.store.database import (
     reads,
     writes,
 )
-from nstar_services.store.health import take_lock
+from nstar_services.store.leads import Scope
 from nstar_services.store.records import ITS_TRIAL, trial_row
 from nstar_services.store.results import versions_of
 from nstar_services.store.schema import (
@@ -39,7 +40,7 @@ from nstar_services.store.schema import (
 from nstar_services.store.sweeps import ACTIVE, add_event, spec_of
 from nstar_services.store.updates import Errors, Header, Member, Place, Stored, Update, apply
 
-LEAD = "dispatcher"
+_SERVICE = Scope()
 _MOST_MEMBERS = 50_000
 _WRITERS_TURN_SECONDS = 0.11  # SQLite's waiting writers look every 0.1 s
 
@@ -49,46 +50,80 @@ class LeadLostError(NstarError):
 
 
 _HEADERS = select(*(sweeps.c[name] for name in Header._fields))
-_HOLDER = select(locks.c.holder).where(locks.c.name == LEAD).with_for_update(read=True)
 _OF_JOB = leases.c.job == bindparam("token")
 _HELD = select(func.count()).select_from(leases).where(_OF_JOB)
 _END_LEASE = delete(leases).where(_OF_JOB)
 
 
+def _cached(
+    connection: Connection, key: str, sizes: Collection[int], seeds: int
+) -> dict[tuple[int, int], Errors]:
+    query = select(trials.c.n, trials.c.seed, trials.c.test_error, trials.c.train_error)
+    query, listed = query.where(trials.c.recipe == key, trials.c.seed < seeds), list(sizes)
+    return {
+        (n, seed): Errors(test, train)
+        for start in range(0, len(listed), MOST_PARAMETERS)
+        for n, seed, test, train in connection.execute(
+            query.where(trials.c.n.in_(listed[start : start + MOST_PARAMETERS]))
+        )
+    }
+
+
 class Queue(Transactional):
     """One dispatcher's view. Its writes raise ``LeadLostError`` unless it has the lead."""
 
-    def __init__(self, database: Database, holder: str) -> None:
+    def __init__(self, database: Database, holder: str, scope: Scope = _SERVICE) -> None:
         super().__init__(database)
-        self.holder = holder
+        self.holder, self._scope = holder, scope
+        self._my_locks = (locks.c.holder == holder) & locks.c.name.in_(scope.locks)
+        self._lead = select(locks.c.name).where(self._my_locks).with_for_update(read=True)
+        self._my_leases = leases.c.scope == scope.sweep_id
+        only = [inbox.c.sweep_id == scope.sweep_id] if scope.sweep_id else []
+        self._news = select(inbox).where(*only).limit(MOST_PARAMETERS)
+        self._next_look = 0.0
+
+    def _require_all(self, held: int) -> None:
+        if held != len(self._scope.locks):
+            raise LeadLostError("Another dispatcher has taken the lead.")
 
     def _fence(self, connection: Connection) -> None:
-        if connection.scalar(_HOLDER) != self.holder:
-            raise LeadLostError("Another dispatcher has taken the lead.")
+        self._require_all(len(connection.execute(self._lead).all()))
 
     @writes
     def take_lead(self, connection: Connection, seconds: float, *, strike: float) -> bool:
-        """Take the lead if it is free, which ends every lease with a strike for its trials."""
-        if not take_lock(connection, LEAD, self.holder, seconds):
+        """Take the lead if it is free. The last leader's leases end, with a strike for each."""
+        if not leads.take(connection, self._scope, self.holder, seconds):
+            connection.rollback()
             return False
-        held = update(leases).where(leases.c.job.is_not(None))
+        ousted = leases.c.scope.in_(["", self._scope.sweep_id])
+        held = update(leases).where(leases.c.job.is_not(None), ousted)
         connection.execute(held.values(job=None, strikes=leases.c.strikes + strike))
+        # What other runs may still need stays, unless this is a service and so there are none.
+        unended = select(sweeps.c.id).where(sweeps.c.ended_at.is_(None))
+        spent = [leases.c.scope.not_in(unended)] if self._scope.sweep_id else []
+        connection.execute(delete(leases).where(~ousted, *spent))
+        if self._scope.sweep_id:
+            unheard = inbox.c.sweep_id.not_in(unended), ~leads.is_led(inbox.c.sweep_id)
+            connection.execute(delete(inbox).where(*unheard))
         return True
 
     @writes
     def renew(self, connection: Connection, seconds: float) -> None:
         """The heartbeat that keeps the lead, and with it the lease of every job."""
-        mine = update(locks).where(locks.c.name == LEAD, locks.c.holder == self.holder)
-        if not connection.execute(mine.values(expires_at=Now() + seconds)).rowcount:
-            raise LeadLostError("Another dispatcher has taken the lead.")
+        renewal = update(locks).where(self._my_locks).values(expires_at=Now() + seconds)
+        self._require_all(connection.execute(renewal).rowcount)
 
     @writes
     def resign(self, connection: Connection) -> None:
         """Give up the lead and every lease, with no blame for the trials."""
-        mine = delete(locks).where(locks.c.name == LEAD, locks.c.holder == self.holder)
-        if connection.execute(mine).rowcount:
-            connection.execute(delete(leases).where(leases.c.strikes == 0))
-            connection.execute(update(leases).values(job=None))
+        given_up = connection.execute(delete(locks).where(self._my_locks)).rowcount
+        if given_up == len(self._scope.locks):
+            connection.execute(delete(leases).where(self._my_leases, leases.c.strikes == 0))
+            connection.execute(update(leases).where(self._my_leases).values(job=None))
+
+    @reads
+    def leads_alone(self, connection: Connection) -> bool:
+        return not leads.others(connection, self.holder)
 
     @reads
     def unended(self, connection: Connection) -> list[Header]:
@@ -97,7 +132,10 @@ class Queue(Transactional):
 
     def has_news(self) -> bool:
         """Whether a user has changed a sweep. Cheap enough to ask fifty times a second."""
-        return self.database.any_rows(inbox)
+        if (now := time.monotonic()) < self._next_look:
+            return False
+        self._next_look = now + self.database.poll_seconds(0)
+        return self.database.any_rows(self._news)
 
     def news(self) -> dict[str, Header | None]:
         """The sweeps that users have changed since the last call. None stands for deleted."""
@@ -107,7 +145,7 @@ class Queue(Transactional):
 
     @reads
     def _unread(self, connection: Connection) -> tuple[list[int], dict[str, Header | None]]:
-        rows = connection.execute(select(inbox).limit(MOST_PARAMETERS)).all()
+        rows = connection.execute(self._news).all()
         changed = dict.fromkeys(row.sweep_id for row in rows)
         found = connection.execute(_HEADERS.where(sweeps.c.id.in_(list(changed))))
         return [row.number for row in rows], changed | {row.id: Header(*row) for row in found}
@@ -148,21 +186,13 @@ class Queue(Transactional):
         self, connection: Connection, key: str, sizes: Collection[int], seeds: int
     ) -> dict[tuple[int, int], Errors]:
         """The finished trials of a recipe among the first ``seeds``, by n and seed."""
-        query = select(trials.c.n, trials.c.seed, trials.c.test_error, trials.c.train_error)
-        query, listed = query.where(trials.c.recipe == key, trials.c.seed < seeds), list(sizes)
-        return {
-            (n, seed): Errors(test, train)
-            for start in range(0, len(listed), MOST_PARAMETERS)
-            for n, seed, test, train in connection.execute(
-                query.where(trials.c.n.in_(listed[start : start + MOST_PARAMETERS]))
-            )
-        }
+        return _cached(connection, key, sizes, seeds)
 
     @reads
     def strikes(self, connection: Connection) -> dict[str, dict[tuple[int, int], float]]:
         """By recipe, the trials that have been tried in vain."""
         found: dict[str, dict[tuple[int, int], float]] = {}
-        for row in connection.execute(select(leases).where(leases.c.strikes > 0)):
+        for row in connection.execute(select(leases).where(self._my_leases, leases.c.strikes > 0)):
             found.setdefault(row.recipe, {})[row.n, row.seed] = row.strikes
         return found
 
@@ -170,8 +200,9 @@ class Queue(Transactional):
     def claim(self, connection: Connection, token: str, job: Job) -> bool:
         """Lease all the job's trials under a new token, or none if another job holds any."""
         self._fence(connection)
+        lease = {"recipe": job.recipe.key, "job": token, "scope": self._scope.sweep_id}
         rows = [
-            {"recipe": job.recipe.key, "n": n, "seed": seed, "job": token}
+            {**lease, "n": n, "seed": seed}
             for n, seed in sorted(job.trials)  # one order for all, so that none deadlock
         ]
         put(connection, leases, rows, replacing="job", only_null=True)
@@ -191,7 +222,11 @@ class Queue(Transactional):
         versions: dict[str, str],
         updates: Iterable[Update] = (),
     ) -> bool:
-        """Store a job's results and end its lease. False, with nothing done, if it has none."""
+        """Store a job's results and end its lease. False, with nothing done, if it has none.
+
+        Also False, with no updates made, if a run beside this one has stored other values for its
+        trials first, as another processor's rounding can give. The stored ones count.
+        """
         self._fence(connection)
         if not connection.execute(_END_LEASE, {"token": token}).rowcount:
             return False
@@ -200,6 +235,11 @@ class Queue(Transactional):
         put(connection, recipes, [{"key": recipe.key, **ran_on}], replacing="versions")
         rows = [trial_row(recipe.key, record) for record in records]
         put(connection, trials, rows)
+        if self._scope.sweep_id:
+            sizes, seeds = {r.n for r in records}, max((r.seed + 1 for r in records), default=0)
+            stored = _cached(connection, recipe.key, sizes, seeds)
+            if any(stored[r["n"], r["seed"]] != (r["test_error"], r["train_error"]) for r in rows):
+                return False
         for change in updates:
             apply(connection, change)
         return True
@@ -217,7 +257,8 @@ class Queue(Transactional):
     def forgive(self, connection: Connection, key: str) -> None:
         """Forget the strikes against a recipe's trials."""
         self._fence(connection)
-        connection.execute(delete(leases).where(leases.c.recipe == key, leases.c.job.is_(None)))
+        idle = leases.c.recipe == key, leases.c.job.is_(None)
+        connection.execute(delete(leases).where(self._my_leases, *idle))
 
     def save(self, updates: Sequence[Update]) -> None:
         """A vast update is written in parts, with pauses in which other writers get their turn."""

@@ -205,6 +205,7 @@ leases = Table(
     _key("seed", Integer),
     Column("job", Text),
     _required("strikes", Double, 0.0),
+    Column("scope", Text, primary_key=True, server_default=""),  # the sweep of a single run
 )
 
 # Everyone who has had a token. A revoked one has no digest.

@@ -1,19 +1,18 @@
 """What a supervisor needs of the machine: ports, disk space, and its place in `NSTAR_HOME`."""
 
 import errno
-import fcntl
 import hashlib
-import os
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 from nstar_services import disk
+from nstar_services.sharing import locks
+from nstar_services.sharing.mounts import host, is_shared
 from nstar_services.tracking.location import without_logins
 
 Role = Literal["serve", "ui"]
@@ -60,63 +59,82 @@ def appending(path: Path) -> IO[bytes]:
         raise UnavailableError(f"Cannot write to {path}: {error.strerror}.") from None
 
 
-def locked(path: Path) -> IO[bytes]:
-    """Wait for the file's lock, which is held until the file is closed."""
-    fcntl.flock(file := appending(path), fcntl.LOCK_EX)
-    return file
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold the file's lock. Without ``wait``, a live holder gives ``TimeoutError``."""
+    with ExitStack() as held:
+        try:
+            with disk.writing(path.parent):
+                held.enter_context(locks.locked(path, wait=wait))
+        except TimeoutError:
+            raise
+        except OSError as error:
+            raise UnavailableError(f"Cannot write to {path}: {error.strerror}.") from None
+        yield
 
 
-def holder_of(path: Path) -> list[str] | None:
-    """The words in a file that is locked, and None if it is not."""
-    with suppress(OSError), path.open("rb") as file:
-        return None if _lock(file, fcntl.LOCK_SH) else file.read().decode().split()
+class _Holder(NamedTuple):
+    url: str
+    database: str
+    elsewhere: str | None
+    """Its host, unless that is this one. Its URL may mean nothing here."""
+
+    def __str__(self) -> str:
+        return f"{self.url} on {self.elsewhere}" if self.elsewhere else self.url
+
+
+def _claim_file(settings: Settings, role: Role) -> Path:
+    """Hosts that share a home have one service between them, but each may show its own UI."""
+    own = role == "ui" and is_shared(settings.home)
+    return settings.home / (f"{role}.{host()}.lock" if own else f"{role}.lock")
+
+
+def _holder(settings: Settings, role: Role) -> _Holder | None:
+    with suppress(OSError, ValueError):  # it may have yet to write
+        if locks.is_locked(path := _claim_file(settings, role)):
+            url, database, where = path.read_text().split()
+            elsewhere = where != host() and is_shared(settings.home)
+            return _Holder(url, database, where if elsewhere else None)
     return None
 
 
 @contextmanager
 def claim(settings: Settings, role: Role, url: str) -> Iterator[None]:
-    """Be the one process in this role, and say where it listens.
-
-    The claim is a lock, which the system drops with its holder, so none is ever stale.
-    """
-    with appending(settings.home / f"{role}.lock") as file:
-        deadline = time.monotonic() + 0.5  # a reader holds the lock for an instant
-        while not _lock(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise UnavailableError(
-                    f"`nstar {role}` is already running on NSTAR_HOME ({settings.home}), at"
-                    f" {claimed_url(settings, role)}. Use it, stop it, or set another NSTAR_HOME."
-                )
-            time.sleep(0.02)
-        file.truncate(0)
+    """Be the one process in this role, and say where it listens. The claim ends with its holder."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(path := _claim_file(settings, role), wait=False))
+        except TimeoutError:
+            raise UnavailableError(
+                f"`nstar {role}` is already running on NSTAR_HOME ({settings.home}), at"
+                f" {_holder(settings, role)}. Use it, stop it, or set another NSTAR_HOME."
+            ) from None
         with disk.writing(settings.home):
-            os.write(file.fileno(), f"{url} {_database_mark(settings)} {os.getpid()}\n".encode())
+            path.write_text(f"{url} {_database_mark(settings)} {host()}\n")
         yield
 
 
 def claimed_url(settings: Settings, role: Role) -> str | None:
-    """Where the live holder of the role listens, if there is one."""
-    return next(iter(holder_of(settings.home / f"{role}.lock") or ()), None)
+    """Where the live holder of the role listens, if there is one on this host."""
+    holder = _holder(settings, role)
+    return holder.url if holder and not holder.elsewhere else None
 
 
 def live_service(settings: Settings) -> str | None:
-    """The URL of the API of the `nstar serve` that runs on this `NSTAR_HOME`, if one does."""
+    """The URL of the API of the `nstar serve` on this `NSTAR_HOME` and host, if one runs."""
     return claimed_url(settings, "serve")
 
 
+def service_anywhere(settings: Settings) -> str | None:
+    """For messages: where the `nstar serve` on this `NSTAR_HOME` is, if one runs on any host."""
+    return str(holder) if (holder := _holder(settings, "serve")) else None
+
+
 def service_on_same_database(settings: Settings) -> str | None:
-    """The URL of the live service, if it would see a sweep that these settings submit."""
-    words = holder_of(settings.home / "serve.lock") or []
-    return words[0] if _database_mark(settings) in words else None
+    """The same, if it would see a sweep that these settings submit."""
+    holder = _holder(settings, "serve")
+    return str(holder) if holder and holder.database == _database_mark(settings) else None
 
 
 def _database_mark(settings: Settings) -> str:
     return hashlib.sha256(without_logins(settings.database_url or "").encode()).hexdigest()[:16]
-
-
-def _lock(file: IO[bytes], kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

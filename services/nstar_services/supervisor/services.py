@@ -17,10 +17,10 @@ from nstar_services.supervisor.children import Announce, Child, module, stop
 from nstar_services.supervisor.claims import (
     claim,
     claimed_url,
-    live_service,
     local_url,
     require_disk,
     require_port,
+    service_anywhere,
 )
 from nstar_services.tracking.location import Location
 
@@ -70,7 +70,7 @@ def ui(settings: Settings, *, port: int, announce: Announce, on_ready: Announce)
         if (known := location.ui_url(live)) is None:
             raise InputError("Set NSTAR_MLFLOW_PUBLIC_URL to the address of this MLflow's UI.")
         on_ready(known)
-        if not live and not live_service(settings):
+        if not live and not service_anywhere(settings):
             _catch_up(settings, announce)
         return
     require_disk(settings)

@@ -125,7 +125,7 @@ class Session:
                     why = self._trouble(store) or ""
                     _say(f"Waiting up to {self.flush_seconds:g} s for MLflow. {why}".strip())
                 self.ensure_exporting()
-                time.sleep(0.02)
+                time.sleep(store.database.poll_seconds(0.02))
         return True
 
     def _trouble(self, store: "Store") -> str | None:

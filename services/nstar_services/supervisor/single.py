@@ -59,7 +59,7 @@ def statuses(
             if session.command and status.trials.pending and status.started_at:
                 load_for_drawing()  # while it trains, and not after
             yield status
-            dispatcher.wait(POLL_SECONDS)
+            dispatcher.wait(store.database.poll_seconds(POLL_SECONDS))
     finally:
         dispatcher.stop()
     yield status

@@ -1,8 +1,8 @@
 """Findings by fingerprint, kept beside the compiled code, so that a cached sweep traces nothing."""
 
 import hashlib
-import os
 import platform
+import secrets
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,7 @@ def recall(recipe: Recipe, kind: type[R]) -> R | None:
 
 def remember(recipe: Recipe, findings: BaseModel) -> None:
     path = _path(recipe)
-    draft = path.with_suffix(f".{os.getpid()}")
+    draft = path.with_suffix(f".{secrets.token_hex(4)}")
     with suppress(OSError):  # they can always be found again
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(findings.model_dump_json())

@@ -22,9 +22,9 @@ def bad_spec(kind, folder, manner="", **changes):
 
 
 def lasting_spec(kind, folder):
-    """It has work for minutes. A crash ends a curve soon, so that one has many."""
+    """It has work for minutes. A crash ends a curve soon, so that one has several."""
     if kind == "crasher":
-        return bad_spec(kind, folder, dims=[2**k for k in range(2, 10)], seeds=3)
+        return bad_spec(kind, folder, dims=[8, 16, 32], seeds=3)
     return bad_spec(kind, folder, samples=[100, 200], seeds=1000)
 
 

@@ -11,6 +11,8 @@ from tests.support.service import alive, until
 from tests.support.sweeps import tiny_spec
 
 _SEEDS = count()
+LOCAL = pytest.mark.parametrize("service", ["local"], indirect=True)
+"""For variants, and what the acceptance test shows on Ray."""
 
 
 @pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.slow)])
@@ -67,6 +69,7 @@ def test_ending_one_long_job_leaves_the_other_on_its_worker(lab, submit, tmp_pat
     assert len(signed(tmp_path, "Sleeper")) == 2
 
 
+@LOCAL
 def test_a_suspended_job_goes_on_for_a_sweep_that_shares_it(lab, submit, tmp_path):
     first = submit("sleeper")
     signed(tmp_path, "Sleeper")
@@ -79,6 +82,7 @@ def test_a_suspended_job_goes_on_for_a_sweep_that_shares_it(lab, submit, tmp_pat
     assert len(signed(tmp_path, "Sleeper")) == 1
 
 
+@LOCAL
 @pytest.mark.parametrize(
     ("manner", "cause", "line"),
     [
@@ -99,6 +103,7 @@ def test_a_crash_is_named_with_its_line_and_costs_no_worker(lab, submit, manner,
     assert [worker.pid for worker in lab.workers()] == [before]
 
 
+@LOCAL
 @pytest.mark.parametrize(
     ("manner", "cause", "line"),
     [
@@ -134,6 +139,7 @@ def test_what_a_job_leaves_running_is_stopped_and_ends_with_its_sweep(
     until(lambda: not alive(litter), seconds=60)
 
 
+@LOCAL
 @pytest.mark.slow
 def test_changes_to_global_state_are_named_and_change_no_other_sweep(lab, submit):
     def small():

@@ -10,7 +10,12 @@ x-nstar: &nstar
   restart: unless-stopped
   stop_grace_period: 20s
 
-x-data: &data ${NSTAR_DATA_DIR:-./data}:/srv/data:ro
+x-data: &data
+  type: bind
+  source: ${NSTAR_DATA_DIR:-./data}
+  target: /srv/data
+  read_only: true
+  bind: {create_host_path: false}  # Docker would create it as root
 
 x-database: &database
   NSTAR_DATABASE_URL: postgresql+psycopg://nstar@postgres:5432/nstar
@@ -29,10 +34,10 @@ x-probe: &probe
 
 x-worker: &worker
   <<: *nstar
-  command: nstar node --address head:6379
+  command: nstar node --address head:6379 --object-store-memory=200000000
   environment: *ray
   volumes: [*data]
-  shm_size: 256m
+  shm_size: 256m  # Ray uses it only if its object store fits, and otherwise the disk
   depends_on:
     head: {condition: service_healthy}
   healthcheck:
@@ -53,7 +58,7 @@ services:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it to a secret}
       POSTGRES_DB: nstar
     configs:
-      - {source: mlflow-database, target: /docker-entrypoint-initdb.d/mlflow.sql}
+      - {source: mlflow-database, target: /docker-entrypoint-initdb.d/mlflow.sql, mode: 0444}
     volumes: [postgres:/var/lib/postgresql/data]
     healthcheck:
       <<: *probe
@@ -62,10 +67,15 @@ services:
 
   mlflow:
     <<: *nstar
-    command: >-
-      mlflow server --host 0.0.0.0 --port 5000 --workers 1 --uvicorn-opts=--no-access-log
-      --backend-store-uri postgresql+psycopg://nstar@postgres:5432/mlflow
-      --artifacts-destination /var/lib/mlflow
+    # The server refuses the tables of an older MLflow, as after a new build of the image.
+    command:
+      - sh
+      - -c
+      - >-
+        mlflow db upgrade postgresql+psycopg://nstar@postgres:5432/mlflow &&
+        exec mlflow server --host 0.0.0.0 --port 5000 --workers 1 --uvicorn-opts=--no-access-log
+        --backend-store-uri postgresql+psycopg://nstar@postgres:5432/mlflow
+        --artifacts-destination /var/lib/mlflow
     environment:
       PGPASSWORD: ${POSTGRES_PASSWORD:?set it to a secret}
       MLFLOW_DISABLE_TELEMETRY: "true"
@@ -111,7 +121,7 @@ services:
   head:
     <<: *nstar
     hostname: head
-    command: nstar node --head --num-cpus=0 --dashboard-host=0.0.0.0
+    command: nstar node --head --num-cpus=0 --dashboard-host=0.0.0.0 --object-store-memory=200000000
     environment:
       <<: [*database, *ray]
       MLFLOW_TRACKING_URI: http://mlflow:5000
@@ -128,7 +138,8 @@ services:
   # Ray would count all the machine's CPUs once for each replica.
   worker:
     <<: *worker
-    command: nstar node --address head:6379 --num-cpus=${WORKER_CPUS:-1}
+    command: >-
+      nstar node --address head:6379 --num-cpus=${WORKER_CPUS:-1} --object-store-memory=200000000
     deploy:
       replicas: ${WORKERS:-2}
 

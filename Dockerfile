@@ -14,6 +14,7 @@ RUN useradd --create-home --uid 1000 nstar \
 
 ENV NSTAR_HOME=/var/lib/nstar \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL="" \
     MLFLOW_DISABLE_TELEMETRY=true \
     MLFLOW_MODEL_CATALOG_URI=""
 

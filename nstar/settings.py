@@ -65,6 +65,8 @@ class Settings(BaseSettings):
 
     workers: PositiveInt | None = None
     """The most CPU workers. Unset: one for each usable CPU, as far as memory allows."""
+    autoscale_step: NonNegativeInt = 32
+    """The most CPUs, and the most GPUs, that Ray's autoscaler is asked for at a time."""
     idle_seconds: PositiveFloat = 120
     """How long an idle worker keeps its slot, and `nstar.run` its warm processes."""
     lease_seconds: PositiveFloat = 15

@@ -6,8 +6,9 @@ whatever the environment held, and passes to every child process.
 
 import os
 import site
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the process of MLflow's client loads no settings
     from nstar.settings import Settings
@@ -23,37 +24,51 @@ def guard_mlflow() -> None:
 
 
 def guard_ray(settings: "Settings", *, embedded: bool) -> None:
-    """Prepare this process to import Ray, and to start it or join a cluster.
+    """Import Ray, in a process that is then fit to start it or join a cluster.
 
     An embedded Ray is also held to loopback, both for listening and for finding its own address.
     """
-    _move_home(settings)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_USAGE_STATS_REPORT_URL"] = ""  # a head would still report that they are off
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # under `uv run`, it would download packages
     if embedded:
         os.environ[_LOOPBACK_ONLY] = "0"
-    else:
+    elif os.environ.get(_LOOPBACK_ONLY) != "1":
         os.environ.pop(_LOOPBACK_ONLY, None)  # with it, a node refuses to join
+    _move_dashboard_home(settings.home / "ray")
 
 
-def _move_home(settings: "Settings") -> None:
-    """Ray asks cloud metadata servers where it runs, unless HOME holds a cluster's config file."""
-    home = settings.home / "ray"
+def has_ray_token() -> bool:
+    named = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    return bool(named) or _ray_token_file().is_file()
+
+
+def _ray_token_file() -> Path:
+    return Path.home() / ".ray" / "auth_token"
+
+
+def _move_dashboard_home(home: Path) -> None:
+    """The dashboard asks cloud metadata servers where it runs, unless HOME has a cluster config.
+
+    No other process may get that HOME, which hides credentials. Ray has no option for one process's
+    environment, so this wraps the function that starts them.
+    """
     home.mkdir(parents=True, exist_ok=True)
     config = home / "ray_bootstrap_config.yaml"
     if not config.is_file() or not config.stat().st_size:
-        # Renamed into place: Ray treats a half-written file like a missing one.
+        # Renamed into place, so that Ray never reads it half-written.
         draft = home / f"config.{os.getpid()}"
         draft.write_text("{}\n")
         draft.replace(config)
+    services: Any = import_module("ray._private.services")
+    start = services.start_ray_process
 
-    # Whatever is found through HOME must stay where it is, for workers and for Ray jobs.
-    real = Path.home()
-    os.environ["NSTAR_HOME"] = str(settings.home)
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    os.environ.setdefault("XDG_CACHE_HOME", str(real / ".cache"))
-    os.environ.setdefault("XDG_CONFIG_HOME", str(real / ".config"))
-    for variable, path in [("RAY_AUTH_TOKEN_PATH", ".ray/auth_token"), ("PGPASSFILE", ".pgpass")]:
-        if (real / path).is_file():
-            os.environ.setdefault(variable, str(real / path))
-    os.environ["HOME"] = str(home)
+    def start_guarded(command: list[str], process_type: str, *rest: Any, **options: Any) -> Any:
+        if process_type == "dashboard":
+            moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+            if _ray_token_file().is_file() and not os.environ.get("RAY_AUTH_TOKEN_PATH"):
+                moved["RAY_AUTH_TOKEN_PATH"] = str(_ray_token_file())
+            options["env_updates"] = (options.get("env_updates") or {}) | moved
+        return start(command, process_type, *rest, **options)
+
+    services.start_ray_process = start_guarded

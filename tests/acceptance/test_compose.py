@@ -27,6 +27,12 @@ from tests.support.sweeps import tiny_spec, write_spec
 ROOT = Path(__file__).parents[2]
 SECRETS = {"POSTGRES_PASSWORD": "p@ss/w:rd", "NSTAR_TOKEN": "t" * 32, "RAY_AUTH_TOKEN": "r" * 32}
 LOGIN = f"Authorization: Bearer {SECRETS['NSTAR_TOKEN']}"
+OLDER_TABLES = """
+from alembic import command
+from mlflow.store.db.utils import _get_alembic_config
+
+command.downgrade(_get_alembic_config("postgresql+psycopg://nstar@postgres:5432/mlflow"), "-1")
+"""
 
 pytestmark = pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
 
@@ -60,6 +66,18 @@ def test_every_service_is_checked_unprivileged_and_kept_off_the_network(config):
         assert "build" in service or service["user"] == "postgres"
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
     assert config["services"]["gpu-worker"]["profiles"] == ["gpu"]
+
+
+def test_nothing_is_left_to_dockers_defaults_for_owners_and_sizes(config):
+    (script,) = config["services"]["postgres"]["configs"]
+    assert script["mode"] in (0o444, "0444")  # PostgreSQL's user reads it
+    for service in config["services"].values():
+        for mount in (each for each in service.get("volumes", []) if each["type"] == "bind"):
+            assert Path(mount["source"]).is_dir()
+            assert mount["read_only"]
+        if "node" in (command := service.get("command") or []):
+            (size,) = re.findall(r"--object-store-memory=(\d+)", " ".join(command))
+            assert 75 * 2**20 <= int(size) < 0.9 * int(service["shm_size"])
 
 
 def test_the_build_context_holds_all_that_the_wheel_needs():
@@ -204,6 +222,29 @@ def test_the_line_in_the_docs_runs_a_sweep_as_a_ray_job(stack):
     (status,) = (each for each in stack.api("/sweeps")["items"] if each["name"] == "as a job")
     assert (status["state"], status["mlflow_backlog"]) == ("succeeded", 0)
     stack.assert_in_mlflow(status)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@needs_namespaces
+def test_only_rays_dashboard_has_another_home(stack):
+    head, real = stack.commands["head"], str(stack.folder / "head")
+    for name in ("exporter", "dispatcher", "raylet"):  # the last starts workers and jobs
+        assert {process.environ()["HOME"] for process in head.find(name)} == {real}
+    (dashboard,) = (p for p in alive(head.family()) if "/dashboard.py" in " ".join(p.cmdline()))
+    assert (Path(dashboard.environ()["HOME"]) / "ray_bootstrap_config.yaml").is_file()
+    assert not (Path(real) / "ray_bootstrap_config.yaml").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@needs_namespaces
+def test_mlflow_starts_on_the_tables_of_an_older_mlflow(stack):
+    stack.commands["mlflow"].stop()
+    older = stack.run("mlflow", "python", "-c", OLDER_TABLES)
+    assert older.returncode == 0, older.stderr
+    stack.start("mlflow")
+    stack.wait_healthy("mlflow")
 
 
 @pytest.mark.slow

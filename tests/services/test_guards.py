@@ -6,7 +6,6 @@ modules that write down what they found and exit, so nothing could be contacted.
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +14,7 @@ from tests.support.sweeps import tiny_spec, write_spec
 
 WITNESS = """
 import json, os, pathlib
-config = pathlib.Path("~/ray_bootstrap_config.yaml").expanduser()
-seen = dict(os.environ, config=config.read_text() if config.exists() else None)
+seen = dict(os.environ)
 draft = pathlib.Path(__file__).with_name(str(os.getpid()))
 draft.write_text(json.dumps(seen))
 draft.replace(draft.with_name("seen.json"))
@@ -46,9 +44,8 @@ def witness(tmp_path):
 
 
 def assert_ray_is_guarded(seen, tmp_path, *, embedded):
-    assert Path(seen["HOME"]).is_relative_to(tmp_path / "home")
-    assert seen["config"] == "{}\n"
-    assert seen["RAY_AUTH_TOKEN_PATH"] == str(tmp_path / "user" / ".ray" / "auth_token")
+    assert seen["HOME"] == str(tmp_path / "user")
+    assert seen["RAY_USAGE_STATS_REPORT_URL"] == ""
     assert seen["RAY_USAGE_STATS_ENABLED"] == "0"
     assert seen["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"
     assert seen.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == ("0" if embedded else None)
@@ -84,4 +81,4 @@ def test_a_cluster_node_is_guarded_and_free_to_join(witness, tmp_path):
     command = [NSTAR, "node", "--address", "127.0.0.2:6379", "--node-ip-address", "127.0.0.3"]
     (seen,) = witness(command, ["ray"], RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     assert_ray_is_guarded(seen, tmp_path, embedded=False)
-    assert seen["NSTAR_HOME"] == str(tmp_path / "home")  # jobs on the node inherit the moved HOME
+    assert_mlflow_is_guarded(seen)  # for the jobs that it runs

@@ -51,12 +51,20 @@ class RayCluster:
     def add_node(self, *, cpus=1, gpus=0, memory=None, env=None):
         return self._node(cpus, gpus, env, memory=memory, gcs_address=self.address)
 
+    def start_autoscaling(self, version, *, env=None):
+        """A head with no CPUs, whose autoscaler has two kinds of node to start."""
+        script = Path(__file__).with_name("autoscaling.py")
+        return self._run(["-P", str(script), version, str(self._port)], env)
+
     def _node(self, cpus, gpus, env, **options):
         options |= {"num_cpus": cpus, "num_gpus": gpus, "temp_dir": str(self.folder)}
+        return self._run(["-c", _NODE, json.dumps(options)], env)
+
+    def _run(self, arguments, env):
         quick = {"RAY_enable_metrics_collection": "0", "RAY_event_log_reporter_enabled": "0"}
         quick["RAY_worker_niceness"] = "0"
         variables = environment(self.folder / "home", **self._shared | quick | (env or {}))
-        arguments = [sys.executable, "-c", _NODE, json.dumps(options)]
+        arguments = [sys.executable, *arguments]
         self.nodes.append(node := Command(arguments, env=variables, folder=self.folder))
 
         def up():

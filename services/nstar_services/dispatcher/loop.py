@@ -13,6 +13,7 @@ from nstar.settings import Settings
 from nstar.status import ENDED, SweepState
 from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.finisher import Finisher
+from nstar_services.dispatcher.growth import shortfall
 from nstar_services.dispatcher.leadership import (
     OUTAGE_SECONDS,
     Leadership,
@@ -98,6 +99,7 @@ class Dispatcher:
         only: str | None,
     ) -> None:
         self._lead, self._executor, self._only = lead, executor, only
+        self._settings = settings
         self._queue = Queue(store.database, lead.holder, lead.scope)
         self.recorder = Recorder(store)
         executor.on_output = self.recorder.add
@@ -158,7 +160,10 @@ class Dispatcher:
             self._connect()
         if self._executor.connected:
             self._pool.resize(demand)
-            if self._only and not self._executor.can_grow:
+            if self._executor.can_grow:
+                sweeps = self._active.sweeps.values()
+                self._executor.ask_for_nodes(shortfall(demand, sweeps, self._pool, self._settings))
+            elif self._only:
                 self._refuse_the_impossible()
         fault, nodes = self._pool.fault() if needed else None, self._executor.nodes
         self._lead.report(

@@ -141,7 +141,9 @@ class WorkerPool:
         if not self._executor.connected:
             return self._executor.outage
         if not self.capacity(gpus):
-            return "; ".join([f"needs {gpus or 1:g} {unit}; the cluster has 0", *self.refusals()])
+            lack = f"needs {gpus or 1:g} {unit}; the cluster has 0"
+            lack += ", so it waits for nodes to join" if self._executor.can_grow else ""
+            return "; ".join([lack, *self.refusals()])
         if ready := self.ready(gpus):
             if any(not (slot.awaited or slot.suspended or slot.surplus) for slot in ready):
                 return "needs memory that other jobs are using"

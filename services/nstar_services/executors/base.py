@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol, TypedDict
+from typing import NamedTuple, Protocol, TypedDict
 
 from nstar_services.executors.messages import JobOrder, JobReport
 from nstar_services.executors.output import Sink
@@ -16,6 +16,13 @@ class Node:
     cpus: float
     gpus: float
     memory: float
+
+
+class Shortfall(NamedTuple):
+    """What the waiting work could use beyond the nodes that there are."""
+
+    cpus: int = 0
+    gpus: int = 0
 
 
 class Greeting(TypedDict):
@@ -67,6 +74,10 @@ class Executor(ABC):
     @abstractmethod
     def start_worker(self, gpus: float, avoid: Collection[str]) -> WorkerHandle | None:
         """A worker on any node but those to avoid. None if there is no room for it yet."""
+
+    def ask_for_nodes(self, lacking: Shortfall) -> None:
+        """Where nodes may join. It stands until the next call."""
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
@@ -66,6 +67,11 @@ def gpu_memory_used(device: str) -> float:
         return used / total
     except (OSError, ValueError, ZeroDivisionError, subprocess.TimeoutExpired):
         return 1.0
+
+
+def may_have_cuda() -> bool:
+    """Not so a Mac, whose own GPU Ray would count like any other."""
+    return sys.platform != "darwin"
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -21,11 +22,12 @@ from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 from nstar.spec import placement
 from nstar_services.executors import machine, supplies
-from nstar_services.executors.base import Executor, Greeting, Node
+from nstar_services.executors.base import Executor, Greeting, Node, Shortfall
 from nstar_services.executors.messages import NETWORK_MODULES, JobOrder, JobReport
 from nstar_services.executors.output import Piece, Sink
+from nstar_services.executors.placeholders import Placeholders, elsewhere_than
 from nstar_services.executors.processes import WORKER_VARIABLES
-from nstar_services.guards import guard_ray
+from nstar_services.guards import guard_ray, has_ray_token
 from nstar_services.sharing.mounts import host
 from nstar_services.threads import SerialThread
 
@@ -50,7 +52,7 @@ def _actor_class() -> type:
                 if Path(folder).is_dir():  # a node's own setting comes first
                     os.environ.setdefault(variable, folder)
             threading.Thread(target=self._exit_when_orphaned, daemon=True).start()
-            self._version = self._problem = None
+            self._version = self._problem = self._no_cuda = None
             try:
                 import nstar
 
@@ -62,7 +64,9 @@ def _actor_class() -> type:
 
                 self._receiver = Receiver()
                 # Ray would leave every GPU in sight of a worker that reserves none.
-                devices = os.environ["CUDA_VISIBLE_DEVICES"] if gpus else ""
+                devices = os.environ.get("CUDA_VISIBLE_DEVICES", "") if gpus else ""
+                if gpus and not devices:
+                    self._no_cuda = "Ray's GPU is no CUDA device, as on a Mac"
                 self._outbox = Outbox()
                 self._processes = SlotProcesses(
                     WarmParent(), os.environ, gpus=devices, sink=self._outbox.put
@@ -86,7 +90,7 @@ def _actor_class() -> type:
                 "node": ray.get_runtime_context().get_node_id(),
                 "version": self._version,
                 "problem": self._problem,
-                "gpu_fault": None if self._problem else self._processes.gpu_fault,
+                "gpu_fault": None if self._problem else self._no_cuda or self._processes.gpu_fault,
             }
 
         def advance(self, order: "JobOrder") -> "JobReport":
@@ -204,7 +208,7 @@ class RayExecutor(Executor):
         guard_ray(self._settings, embedded=local)
         import ray
 
-        self._ray = ray
+        self._ray, self._placeholders = ray, Placeholders(ray)
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         handler = signal.getsignal(signal.SIGTERM)
         try:
@@ -227,9 +231,12 @@ class RayExecutor(Executor):
 
     def _start(self, options: dict[str, Any]) -> None:
         os.environ.update(_LEAN | WORKER_VARIABLES)
+        if not has_ray_token():  # or Ray would leave one in the user's HOME
+            os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         self._ray.init(
             "local",
             num_cpus=self._settings.workers or machine.workers(),
+            num_gpus=None if machine.may_have_cuda() else 0,
             include_dashboard=False,
             object_store_memory=80 * 2**20,
             _memory=machine.memory(),
@@ -276,13 +283,16 @@ class RayExecutor(Executor):
     def start_worker(self, gpus: float, avoid: Collection[str]) -> RayWorker:
         options: dict[str, Any] = {"num_cpus": 0 if gpus else 1, "num_gpus": gpus}
         if avoid:
-            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(avoid))})"}
+            options["label_selector"] = elsewhere_than(avoid)
         folders = {
             "NSTAR_DATA_DIR": str(self._settings.data_folder),
             "NSTAR_CACHE_DIR": str(self._settings.cache_folder),
         }
         actor = self._actor.options(max_restarts=0, **options).remote(gpus, folders)
         return RayWorker(actor, self._ray.kill, self.on_output)
+
+    def ask_for_nodes(self, lacking: Shortfall) -> None:
+        self._placeholders.keep(lacking, frozenset(node.id for node in self.nodes))
 
     def close(self) -> None:
         """Leave no process behind. Ray itself ends the workers of a driver that has gone."""

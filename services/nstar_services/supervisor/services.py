@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
 from nstar_services.executors import machine
-from nstar_services.guards import guard_mlflow, guard_ray
+from nstar_services.guards import has_ray_token
 from nstar_services.supervisor.children import Announce, Child, module, stop
 from nstar_services.supervisor.claims import (
     claim,
@@ -101,14 +101,13 @@ def node(
     if not head and given.address is None:
         raise InputError("A node needs --head, or the head's address in --address or RAY_ADDRESS.")
     require_disk(settings)
-    guard_ray(settings, embedded=False)
-    guard_mlflow()  # for the jobs that are submitted to this node
     _require_ray_token()
 
     # Left to itself, Ray takes the address on the route to a public name server.
     ip = given.node_ip_address or _own_address(None if head else given.address)
     start = ["start", "--block", "--log-color=false", f"--node-ip-address={ip}"]
     start += [f"--num-cpus={machine.workers()}"]  # one in `ray_args` comes later, and wins
+    start += [] if machine.may_have_cuda() else ["--num-gpus=0"]
     if head:
         require_port(ip, given.port, option="--port")
         settings = settings.model_copy(update={"ray_address": f"{ip}:{given.port}"})
@@ -119,7 +118,7 @@ def node(
         announce(f"Other nodes join with: nstar node --address {settings.ray_address}")
     else:
         start += [f"--address={given.address}"]
-    commands = {"ray": module("ray.scripts.scripts", *start, *ray_args)}
+    commands = {"ray": module(f"{__package__}.guarded_ray", *start, *ray_args)}
     if head and dispatcher:
         commands |= {"dispatcher": _DISPATCHER, "exporter": _EXPORTER}
     _supervise(settings, commands, announce, {})
@@ -142,9 +141,7 @@ def _catch_up(settings: Settings, announce: Announce) -> None:
 
 
 def _require_ray_token() -> None:
-    if os.environ.get("RAY_AUTH_MODE", "token").lower() == "token" and not (
-        os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
-    ):
+    if os.environ.get("RAY_AUTH_MODE", "token").lower() == "token" and not has_ray_token():
         raise InputError(
             "A cluster needs one secret on all its nodes. Set RAY_AUTH_TOKEN to it, such as the"
             " output of `openssl rand -hex 32`."

@@ -42,7 +42,7 @@ def waits_for(lab, sweep, words):
 def test_nodes_join_mid_sweep_and_one_is_killed(cluster, lab, probe):
     probe.tell("hang")
     sweep = lab.submit(probe.spec(seeds=10))
-    waits_for(lab, sweep, "needs 1 CPU; the cluster has 0")
+    waits_for(lab, sweep, "needs 1 CPU; the cluster has 0, so it waits for nodes")
     until(lambda: lab.store.health()["workers"].detail == "the cluster has no node to train on")
     assert not lab.store.health()["workers"].up
     nodes = {}
@@ -107,6 +107,15 @@ def test_a_declared_gpu_counts_only_once_a_product_has_run_on_it(cluster, lab):
     assert set(lab.store.table(status.id)["device"]) == {"cpu", "cuda" if real else "cpu"}
     assert any("No GPU can be used" in notice for notice in status.notices) != real
     assert real or not any(worker.gpus for worker in lab.workers())
+
+
+def test_a_gpu_that_is_not_cudas_gets_no_work_and_its_node_still_trains(cluster, lab, probe):
+    # As on a Mac, Ray counts a GPU and names no device to the worker that reserves it.
+    cluster.add_node(cpus=1, gpus=1, env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"})
+    status = lab.run(probe.gpu_spec("apple", 1))
+    assert (status.state, status.faults) == ("succeeded", ())
+    assert any("no CUDA device" in notice for notice in status.notices)
+    assert {fit["gpus"] for fit in probe.fits()} == {""}
 
 
 def test_a_node_with_another_nstar_is_refused_by_name(cluster, lab, probe, tmp_path):

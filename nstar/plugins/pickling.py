@@ -5,6 +5,7 @@ import marshal
 import sys
 import sysconfig
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from dis import Instruction, get_instructions
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -15,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from nstar.plugins.annotations import readable_annotations
 from nstar.plugins.bundles import NEVER_SENT
 
 STAND_INS: dict[str, ModuleType] = {}
@@ -95,13 +97,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _by_value_if_users(self, obj: type | FunctionType) -> Any:
         module = sys.modules.get(obj.__module__)
         registered = cloudpickle.list_registry_pickle_by_value()
-        if obj.__module__ in registered or not is_users_module(module):
+        with ExitStack() as meanwhile:
+            meanwhile.enter_context(readable_annotations(obj))
+            if obj.__module__ not in registered and is_users_module(module):
+                cloudpickle.register_pickle_by_value(module)
+                meanwhile.callback(cloudpickle.unregister_pickle_by_value, module)
             return super().reducer_override(obj)
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            return super().reducer_override(obj)
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
 
     def _complete(self, function: FunctionType, args: list[Any], used: dict[str, Any]) -> None:
         scope = function.__globals__

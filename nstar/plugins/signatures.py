@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from nstar.plugins.annotations import signature_of
 from nstar.plugins.faults import function_of
 from nstar.plugins.manifest import PluginEntry, PluginRef, Product
 from nstar.plugins.registry import Registration
@@ -28,7 +29,7 @@ PROBE_DIMENSION = 16
 
 
 def describe(registration: Registration, sha256: str | None) -> PluginEntry:
-    parameters = inspect.signature(registration.definition).parameters
+    parameters = signature_of(registration.definition).parameters
     finite = registration.role == "task" and "n" not in parameters
     if registration.role == "task" and not finite and not {"d", "rng"} <= parameters.keys():
         raise registration.fault(
@@ -38,7 +39,7 @@ def describe(registration: Registration, sha256: str | None) -> PluginEntry:
         raise registration.fault("must have a parameter n, the number of training samples")
     if registration.role == "loss":
         try:
-            inspect.signature(registration.definition).bind_partial("predicted", "y")
+            signature_of(registration.definition).bind_partial("predicted", "y")
         except TypeError:
             raise registration.fault("must take two arguments, as in (predicted, y)") from None
     found = {name: _schema(registration, p) for name, p in _own(registration).items()}
@@ -75,7 +76,7 @@ def type_of(registration: Registration, name: str) -> Any:
     """A parameter's annotation, or else the type of its default."""
     if name in registration.types:
         return registration.types[name]
-    parameter = inspect.signature(registration.definition).parameters[name]
+    parameter = signature_of(registration.definition).parameters[name]
     if parameter.annotation is not parameter.empty:
         return _evaluated(registration, parameter.annotation)
     default = parameter.default
@@ -86,7 +87,7 @@ def type_of(registration: Registration, name: str) -> Any:
 
 
 def _own(registration: Registration) -> dict[str, inspect.Parameter]:
-    parameters = list(inspect.signature(registration.definition).parameters.values())
+    parameters = list(signature_of(registration.definition).parameters.values())
     return {
         parameter.name: parameter
         for parameter in parameters[2 if registration.role == "loss" else 0 :]
@@ -154,7 +155,7 @@ def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
 def _builds(registration: Registration) -> Product:
     """Told from the class, from the return annotation, or else from one that is built."""
     definition = registration.definition
-    signature = inspect.signature(definition)
+    signature = signature_of(definition)
     built: Any = definition
     # What goes wrong here is reported by a worker, which has the spec's own d and fields.
     with suppress(Exception):

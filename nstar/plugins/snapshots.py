@@ -8,6 +8,7 @@ import dis
 import hashlib
 import io
 import linecache
+import re
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -24,12 +25,14 @@ from nstar.plugins.faults import PluginError
 from nstar.plugins.pickling import Pickler, instructions, is_users, is_users_module
 
 MOST_BYTES = 128 * 2**20
-_LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN")
 """These, and LOAD_METHOD, depend on line breaks and on which cell holds an import."""
+_NOTES = ("__doc__", "__firstlineno__")
 INCIDENTAL = {
     *("__annotations__", "__cached__", "__doc__", "__file__", "__firstlineno__", "__module__"),
     *("__name__", "__package__", "__path__", "__slotnames__", "__pydantic_core_schema__"),
     *("__pydantic_parent_namespace__", "__pydantic_serializer__", "__pydantic_validator__"),
+    *("__annotate__", "__annotate_func__", "__annotations_cache__", "__conditional_annotations__"),
 }
 """Attributes of a class or module that say where it was written, or that fill in with use."""
 
@@ -186,10 +189,10 @@ class CodeSnapshot:
 def _meaning(code: CodeType) -> Iterator[Any]:
     """What the code does, apart from where it stands and how it is laid out."""
     bytecode: Any = dis.Bytecode(code)
-    steps = [step for step in bytecode if step.opname not in _LAYOUT]
-    # The body of an inner class assigns its docstring.
+    steps = [part for step in bytecode if step.opname not in _LAYOUT for part in _single(step)]
+    # The body of an inner class assigns its docstring and its line.
     stored = {i for i, step in enumerate(steps) if step.opname == "STORE_NAME"}
-    docs = {i - back for i in stored if steps[i].argval == "__doc__" for back in (0, 1)}
+    docs = {i - back for i in stored if steps[i].argval in _NOTES for back in (0, 1)}
     steps = [step for i, step in enumerate(steps) if i not in docs]
     offsets = [step.offset for step in steps]
     yield code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
@@ -197,13 +200,22 @@ def _meaning(code: CodeType) -> Iterator[Any]:
     for step in steps:
         yield step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
         if step.opcode in dis.hasconst:
-            yield code.co_consts[step.arg]
+            constant = code.co_consts[step.arg]
+            yield constant.__reduce__() if isinstance(constant, slice) else constant
         elif step.opcode in dis.hasjrel:
             yield bisect_left(offsets, step.argval)
         else:
             yield step.argval if isinstance(step.argval, str) else step.arg
     for entry in bytecode.exception_entries:
         yield tuple(bisect_left(offsets, offset) for offset in entry[:3])
+
+
+def _single(step: Any) -> list[Any]:
+    """From Python 3.13, two uses of local variables are one instruction if they share a line."""
+    name = step.opname.replace("_BORROW", "")
+    if len(both := re.findall("(?:LOAD|STORE)_FAST", name)) < 2:
+        return [step._replace(opname=name)]
+    return [step._replace(opname=n, argval=v) for n, v in zip(both, step.argval, strict=True)]
 
 
 def _users_imports(function: FunctionType) -> Iterator[tuple[str, ModuleType]]:

@@ -4,7 +4,6 @@ Methods that take ``d`` are called on sections already resolved at that d. They 
 for every submission, so they must be quick, and must not allocate in proportion to d.
 """
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import Discriminator, Field, Tag
 
 from nstar.errors import Problem
+from nstar.plugins.annotations import signature_of
 from nstar.plugins.registry import Role, built_in
 from nstar.spec.fields import Flag, FollowsD, NonNegative, Section
 
@@ -82,7 +82,7 @@ class Declared(NamedTuple):
 @cache
 def _declared(kind: str) -> Declared:
     found = built_in("task")[kind]
-    draws = {"n", "root_seed"} & inspect.signature(found.definition).parameters.keys()
+    draws = {"n", "root_seed"} & signature_of(found.definition).parameters.keys()
     return Declared(found.classify, finite=not draws)
 
 

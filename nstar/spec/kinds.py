@@ -29,6 +29,7 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from nstar.errors import Problem, SpecError
+from nstar.plugins.annotations import signature_of
 from nstar.plugins.doubts import names_in_doubt
 from nstar.plugins.faults import PluginError
 from nstar.plugins.loading import sources
@@ -112,7 +113,7 @@ def _blank(base: type[KindSection], kind: str | None) -> KindSection:
 
 def section_parameter(registration: Registration) -> tuple[str, type[KindSection]] | None:
     """The parameter through which a built-in takes its whole section, and that section's class."""
-    for name in inspect.signature(registration.definition).parameters:
+    for name in signature_of(registration.definition).parameters:
         try:
             annotation = type_of(registration, name)
         except NameError:  # torch's types are named for type checkers alone

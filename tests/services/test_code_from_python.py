@@ -159,6 +159,29 @@ def test_a_cell_run_again_or_moved_or_commented_keeps_its_key(notebook):
     assert notebook.recipe().key == key
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_annotations_may_name_what_only_a_type_checker_imports(notebook):
+    cell = """
+        from torch import nn
+
+        class Net(nn.Linear):
+            gain: Tensor
+
+            def forward(self, x: Tensor) -> Tensor:
+                return super().forward(x)
+
+        @nstar.model("net")
+        def net(d: Size, width: int = 1) -> Module:
+            return Net(d, width)
+    """
+    notebook.run(cell)
+    key = notebook.recipe().key
+    with pytest.raises(NameError):  # the user's own function is as it was
+        _ = notebook.main.net.__annotations__
+    notebook.run(cell.replace("Tensor", "Array"))
+    assert notebook.recipe().key == key
+
+
 def test_a_script_has_the_key_of_the_same_cells_in_every_process(notebook, tmp_path):
     notebook.run(EVERYTHING)
     ending = f"""

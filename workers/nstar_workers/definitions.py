@@ -1,10 +1,10 @@
 """Calling the definition behind a section of a spec, be it a built-in or a user's."""
 
-import inspect
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
+from nstar.plugins.annotations import signature_of
 from nstar.plugins.faults import PluginError, blamed
 from nstar.plugins.importing import registered
 from nstar.plugins.registry import built_in
@@ -22,7 +22,7 @@ class Definition:
             self._registration = registered(section.role, section.kind, section.plugin.sha256)
         else:
             self._registration = built_in(section.role)[section.kind]
-        self._parameters = inspect.signature(self._registration.definition).parameters
+        self._parameters = signature_of(self._registration.definition).parameters
 
     @cached_property
     def function(self) -> partial[Any]:

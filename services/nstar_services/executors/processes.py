@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMBA")
 WORKER_VARIABLES = {f"{pool}_NUM_THREADS": "1" for pool in _THREAD_POOLS} | {
     "VECLIB_MAXIMUM_THREADS": "1",
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # or macOS aborts a fork that uses its frameworks
     "PYTHONIOENCODING": "utf-8:backslashreplace",  # no locale may make a `print` fail
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # to ask for a GPU must not initialise CUDA before a fork
 }

@@ -118,7 +118,8 @@ def _end_with_parent(pipe: Connection) -> None:
     """Also in the middle of an import, or of a call to a server that does not answer."""
     hang_up = select.poll()
     hang_up.register(pipe, select.POLLHUP)
-    hang_up.poll()
+    while not hang_up.poll():  # macOS also wakes for a message
+        time.sleep(0.05)
     os._exit(0)
 
 

@@ -52,7 +52,9 @@ def admit_here(spec: SpecLike, store: Store, settings: Settings) -> Admitted:
     plugins = publish_here(store, settings, served=bool(service))
     read, found = SweepSpec.draft(source, settings, plugins)
     served = [Path(folder)] if service and (folder := store.published(DATA_FOLDER)) else []
-    finder = Finder(store, settings, OPERATOR, own=Places.around(spec, settings, *served))
+    finder = Finder(
+        store, settings, store.caller(settings).name, own=Places.around(spec, settings, *served)
+    )
     return _with_files(read, found, finder, store, settings)
 
 
@@ -96,23 +98,29 @@ def attended(sweep: Admitted, store: Store, settings: Settings) -> Iterator[str]
     taken up, so that it is not left running for ever. A locked file marks each attended sweep.
     """
     folder = settings.home / "attended"
-    files = keep_files(sweep, store, OPERATOR)
+    by = store.caller(settings)
+    files = keep_files(sweep, store, by.name)
     files += [working] if (working := keep_working_folder(sweep, store, settings)) else []
     with ExitStack() as marked:
         with locked(folder / "choosing"):
-            sweep_id = _orphan(folder, sweep.spec, working, store)
-            sweep_id = sweep_id or store.submit(sweep.spec, notices=sweep.notices, files=files).id
+            sweep_id = _orphan(folder, sweep.spec, working, store, by)
+            sweep_id = (
+                sweep_id or store.submit(sweep.spec, notices=sweep.notices, files=files, by=by).id
+            )
             marked.enter_context(locked(folder / f"{sweep_id}.sweep"))
         yield sweep_id
 
 
-def _orphan(folder: Path, spec: SweepSpec, working: Bound | None, store: Store) -> str | None:
+def _orphan(
+    folder: Path, spec: SweepSpec, working: Bound | None, store: Store, by: Caller
+) -> str | None:
     """A marked sweep of this spec that is unattended and unfinished. Spent marks are removed."""
     for mark in sorted(mark for mark in folder.glob("*.sweep") if not locks.is_locked(mark)):
         with suppress(NotFoundError):
-            if not store.status(mark.stem).ended:
-                if store.spec(mark.stem) == spec and store.working_folder(mark.stem) == working:
-                    return store.resume(mark.stem).id
+            if not (status := store.status(mark.stem)).ended:
+                same = status.owner == by.name and store.spec(mark.stem) == spec
+                if same and store.working_folder(mark.stem) == working:
+                    return store.resume(mark.stem, by=by).id
                 continue
         locks.remove(mark)
     return None

@@ -58,9 +58,9 @@ class Lab:
         """The manifest of a plug-in's file, for `submit`."""
         return publish_here(self.store, self.settings.model_copy(update={"plugins": str(plugin)}))
 
-    def submit(self, spec, manifest=None):
+    def submit(self, spec, manifest=None, **options):
         parsed = SweepSpec.parse(json.dumps(spec), plugins=manifest or describe_apart(_probe()))
-        return self.store.submit(parsed).id
+        return self.store.submit(parsed, **options).id
 
     def forget(self, sweep_id):
         """Delete a sweep, and its trials from the cache."""

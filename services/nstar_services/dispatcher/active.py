@@ -6,6 +6,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, zip_longest
 
 from sqlalchemy.exc import IntegrityError
 
@@ -26,6 +27,14 @@ log = logging.getLogger(__name__)
 
 ADMISSION_SECONDS = 0.03
 """The longest spell of loading sweeps, so that a flood of them does not leave workers idle."""
+
+
+def _in_turn(headers: Iterable[Header]) -> Iterator[Header]:
+    """One of each owner's, and so on round, so that nobody waits for another's flood to load."""
+    owned: defaultdict[str, list[Header]] = defaultdict(list)
+    for header in sorted(headers, key=lambda h: (-h.priority, h.number)):
+        owned[header.owner].append(header)
+    return filter(None, chain.from_iterable(zip_longest(*owned.values())))
 
 
 class ActiveSweeps:
@@ -60,6 +69,7 @@ class ActiveSweeps:
             if header and header.state not in ENDED and header.epoch == sweep.header.epoch:
                 sweep.header, sweep.paused = header, header.state == "paused"
                 sweep.wait_for(None)
+                sweep.expect(None)
                 self.touch(sweep)
                 return
             self._remove(sweep)
@@ -72,7 +82,7 @@ class ActiveSweeps:
             self.arrivals |= self.unplaced
             self.unplaced.clear()
         deadline = time.monotonic() + ADMISSION_SECONDS
-        for header in sorted(self.arrivals.values(), key=lambda h: (-h.priority, h.number)):
+        for header in _in_turn(self.arrivals.values()):
             del self.arrivals[header.id]
             with self.isolated(header):
                 if stored := self._queue.load(header.id):

@@ -11,6 +11,7 @@ import numpy as np
 from nstar.ladder import Outcome
 from nstar.spec.recipe import Recipe
 from nstar.trials import CurveKey
+from nstar_services.dispatcher.pace import Pace
 from nstar_services.dispatcher.retries import Trial
 from nstar_services.dispatcher.subject import Subject
 from nstar_services.store.updates import Errors
@@ -44,8 +45,12 @@ class ActiveCurve:
         """For each n, which further seeds it was last opened for."""
         self.pace: float | None = None
         """Measured seconds for each estimated second."""
+        self.mean_pace = Pace()
+        """The same over several jobs, for each estimated second of ``estimate_left``."""
         self.last_job_seconds = 0.0
         self.estimate_left = 0.0
+        self.estimate_unasked = 0.0
+        """For the cells that its search is expected to ask for later."""
         self.seeds = seeds
         self._errors: dict[int, np.ndarray] = {}
         self._estimates: dict[int, float] = {}
@@ -80,6 +85,7 @@ class ActiveCurve:
     def measured(self, trials: tuple[Trial, ...], seconds: float) -> None:
         self.last_job_seconds = seconds
         self.pace = max(seconds, 1e-6) / self.cost(trials)
+        self.mean_pace.add(max(seconds, 1e-6), sum(self.estimate(n) for n, _ in trials))
 
     def open(self, n: int, more: range | None = None) -> range:
         """The usual seeds, or ``more`` once those before them have finished."""

@@ -2,24 +2,27 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from nstar.settings import Settings
 from nstar.trials import Job
 from nstar_services.dispatcher.active import ActiveSweeps
 from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.curve import ActiveCurve
+from nstar_services.dispatcher.forecast import seconds_left
 from nstar_services.dispatcher.pool import WorkerPool
 from nstar_services.dispatcher.retries import Cause
 from nstar_services.dispatcher.slot import Slot
 from nstar_services.dispatcher.sweep import ActiveSweep
 from nstar_services.dispatcher.turns import Turns
+from nstar_services.dispatcher.waits import behind
 
 SHORTEST_JOB, LONGEST_JOB, LONGEST_GPU_JOB = 0.05, 1.0, 20.0
 LONGEST_SHARED_JOB = 10.0
 """Where hosts take turns at one SQLite file, each job's commit holds up all the others."""
 LOOKAHEAD_SECONDS = 0.25
 """A worker gets its next job this long before the present one should end."""
+FORECAST_SECONDS = 1.0
 
 _TOO_MANY_RESTARTS = Failure(
     Cause.RESTART, "The service went down again and again while this trial was running."
@@ -36,6 +39,7 @@ class Scheduler:
         self._active, self._pool = active, pool
         self._longest = settings.job_seconds / 10
         self.turns = Turns()
+        self._forecast_at = -math.inf
 
     def _unpaused(self) -> list[ActiveSweep]:
         return [sweep for sweep in self._active.sweeps.values() if not sweep.paused]
@@ -179,11 +183,36 @@ class Scheduler:
                 served.update(gainers)
             late.update(dict.fromkeys(gainers, task.lateness) if task.lateness else {})
             task.unwanted_since = None if gainers else task.unwanted_since or time.monotonic()
-        reasons: dict[float, str] = {}
+        reasons = self._reasons([sweep for sweep in self._unpaused() if sweep not in served])
         for sweep in self._unpaused():
-            reason = self._active.room.reason_of(sweep)
-            if not reason and sweep not in served and (kinds := +sweep.pending):
-                gpus = min(kinds)
-                reason = reasons[gpus] = reasons.get(gpus) or self._pool.shortage(gpus)
+            reason = self._active.room.reason_of(sweep) or reasons.get(sweep)
             if sweep.wait_for("; ".join(filter(None, [reason, late.get(sweep)])) or None):
                 self._active.touch(sweep)
+        if time.monotonic() - self._forecast_at > FORECAST_SECONDS:
+            self._forecast()
+
+    def _reasons(self, unserved: list[ActiveSweep]) -> dict[ActiveSweep, str]:
+        """What each lacks, and whose sweeps have it."""
+        kinds: defaultdict[float, list[ActiveSweep]] = defaultdict(list)
+        for sweep in unserved:
+            if +sweep.pending or sweep.unexamined():
+                kinds[min(+sweep.pending, default=0.0)].append(sweep)
+        reasons = {}
+        for gpus, waiting in kinds.items():
+            busy = (s for s in self._pool.slots if s.tasks and bool(s.gpus) == bool(gpus))
+            holders = {slot.tasks[0][0].sweep for slot in busy}
+            words = behind(waiting, holders, self.turns, gpus) if holders else {}
+            shortage = self._pool.shortage(gpus)
+            reasons |= {s: "; ".join(filter(None, [shortage, words.get(s)])) for s in waiting}
+        return reasons
+
+    def _forecast(self) -> None:
+        ran = {task: task.ran for task in self._pool.tasks()}
+        ran |= {slot.tasks[0][0]: slot.running_for() for slot in self._pool.slots if slot.tasks}
+        workers = Counter(bool(slot.gpus) for slot in self._pool.ready())
+        sweeps = self._unpaused()
+        left = seconds_left([s for s in sweeps if not self._active.room.reason_of(s)], ran, workers)
+        for sweep in sweeps:
+            if sweep.expect(left.get(sweep.id)):
+                self._active.touch(sweep)
+        self._forecast_at = time.monotonic()

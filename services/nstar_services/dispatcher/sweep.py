@@ -1,6 +1,7 @@
 """A sweep under way: its search, its counters, and what is yet to be written of them."""
 
 import logging
+import math
 import re
 import secrets
 from collections import Counter, defaultdict
@@ -74,6 +75,7 @@ class ActiveSweep:
         self._progress = stored.progress
         self._started = stored.header.state == "running"
         self._waiting_for: str | None = None
+        self._seconds_left: float | None = None
         self._counts: Counter[str] = Counter()
         self._finished: dict[Cell, Outcome] = {}
         self._to_ask = set(self._arms)
@@ -140,16 +142,26 @@ class ActiveSweep:
             if arm in self._untold:
                 self._tell_of_task(arm)
         for arm in grown:
-            self._expected[arm] = sum(
-                len(cell.more or range(self.spec.seeds_of(cell.effort)))
-                * self._curve(cell.curve).estimate(cell.n)
-                for cell in expected_cells(self.spec, arm, self._finished, self._findings(arm))
-            )
+            self._estimate(arm)
         if self._earlier:  # a retry has led the search down another path
             self._change().dropped += self._earlier
             # A place is dropped whole, even if the search now wants only fewer seeds of it.
             self._change().members += (m for p in self._earlier for m in self._kept.get(p, ()))
         self._earlier, self._kept = {}, {}
+
+    def _estimate(self, arm: str) -> None:
+        """Guess at the arm's whole search, for the progress and the time left."""
+        self._expected[arm] = 0.0
+        for curve in self.curves.values():
+            if curve.arm == arm:
+                curve.estimate_unasked = 0.0
+        for cell in expected_cells(self.spec, arm, self._finished, self._findings(arm)):
+            curve = self._curve(cell.curve)
+            estimate = len(cell.more or range(curve.seeds)) * curve.estimate(cell.n)
+            self._expected[arm] += estimate
+            is_open = cell.n in curve.missing and curve.more[cell.n] == cell.more
+            if not (is_open or cell in self._finished):
+                curve.estimate_unasked += estimate
 
     def _findings(self, arm: str) -> Examined:
         """A broken subject has empty ones, so that its trials are asked for, and fail."""
@@ -368,6 +380,15 @@ class ActiveSweep:
             self._change()
         return news
 
+    def expect(self, seconds: float | None) -> bool:
+        """Say how long it has to go. True if that is news: it is not known to a twentieth."""
+        old, new = self._seconds_left, None if seconds is None else float(math.ceil(seconds))
+        same = old == new if old is None or new is None else math.isclose(old, new, rel_tol=0.05)
+        if not same:
+            self._seconds_left = new
+            self._change()
+        return not same
+
     def start(self) -> None:
         self.wait_for(None)
         if not self._started:
@@ -389,4 +410,5 @@ class ActiveSweep:
                 update.engines, self._engines_told = arm_engines(self.spec.axis_name, recipes), True
             update.counts = TrialCounts(**self._counts, pending=self.pending.total())
             update.progress, update.waiting_for = self._progress, self._waiting_for
+            update.seconds_left = self._seconds_left
         return update

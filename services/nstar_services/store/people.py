@@ -79,7 +79,8 @@ class People(Transactional):
         values = {"digest": digest, "created_at": Now(), "revoked_at": None}
         add = upsert(connection.dialect.name, people).values(name=name, **values)
         revoked = people.c.digest.is_(None)
-        connection.execute(add.on_conflict_do_update(["name"], set_=values, where=revoked))
+        add = add.on_conflict_do_update(index_elements=["name"], set_=values, where=revoked)
+        connection.execute(add)
         row = _named(connection, name)
         if row is None or row.digest != digest:
             raise ConflictError(f"{name} has a token. To replace it, revoke it first.")

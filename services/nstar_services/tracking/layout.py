@@ -188,7 +188,8 @@ class Layout:
             status="FINISHED" if self.status.state == "partial" and not failed else status,
             started=self._started,
             ended=self._ended,
-            tags={SWEEP_TAG: self.status.id} | {k: names.value(v) for k, v in tags.items() if v},
+            tags={SWEEP_TAG: self.status.id, "nstar.owner": self.status.owner}
+            | {k: names.value(v) for k, v in tags.items() if v},
             **content,
         )
 

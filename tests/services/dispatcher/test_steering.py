@@ -22,7 +22,7 @@ def test_the_urgent_go_first_and_the_others_say_why_they_wait(lab, probe):
     priorities = {"low": -1, "first": 0, "second": 0, "urgent": 5}
     sweeps = [lab.submit(probe.spec(tag, priority=p)) for tag, p in priorities.items()]
     for sweep in sweeps:
-        lab.until(sweep, lambda status: status.waiting_for == "the CPU worker is busy")
+        lab.until(sweep, lambda status: "the CPU worker is busy; behind" in str(status.waiting_for))
     probe.withdraw("hang-blocker")
     assert {lab.wait(sweep).state for sweep in sweeps} == {"succeeded"}
     assert order(probe)[:2] == ["blocker", "urgent"]

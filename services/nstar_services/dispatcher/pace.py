@@ -1,0 +1,29 @@
+"""How fast trials have turned out to be, against their models' own estimates."""
+
+from dataclasses import dataclass
+
+MEMORY = 0.9
+"""The weight that earlier jobs keep at each new one."""
+
+
+@dataclass
+class Pace:
+    seconds: float = 0.0
+    estimate: float = 0.0
+    jobs: int = 0
+
+    def add(self, seconds: float, estimate: float) -> None:
+        """The first job may have compiled, or read a file, so it counts only while it is alone."""
+        kept = MEMORY if self.jobs > 1 else 0.0
+        self.seconds = kept * self.seconds + seconds
+        self.estimate = kept * self.estimate + estimate
+        self.jobs += 1
+
+    def __add__(self, other: "Pace") -> "Pace":
+        return Pace(
+            self.seconds + other.seconds, self.estimate + other.estimate, self.jobs + other.jobs
+        )
+
+    @property
+    def ratio(self) -> float | None:
+        return self.seconds / self.estimate if self.jobs else None

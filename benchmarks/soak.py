@@ -34,6 +34,7 @@ DISPATCHING = ("raylet", "gcs_server", "dispatcher", "dispatcher", "supervisor")
 """The first of these ends a round's training, and any more meet the service as it recovers."""
 DECK = (*TRAINING, *EXPORTING, *OTHERS, *DISPATCHING)
 ROUND = 10
+SETUPS = ("embedded", "servers")
 PLUGIN = """
 import os
 import time
@@ -168,6 +169,7 @@ class Soak:
             time.sleep(chance.uniform(0, 1))
             figures = self._until(self._note_commits, "the database")
             self._rig.kill(victim)
+            print(time.strftime("%X"), victim, file=sys.stderr, flush=True)
             tally[victim, "all"] += 1
             tally[victim, "jobs"] += figures.jobs > 0
             tally[victim, "export"] += figures.unexported > 0
@@ -214,18 +216,16 @@ def _same(found, calm, spec):
     assert found == calm, f"Sweep {spec['root_seed']} differs from its calm run."
 
 
-def disturbed(folder, variables, victims, chance, tally):
+def disturbed(folder, variables, shares, chance, tally):
     witness, outcomes, numbers = Witness(folder), [], iter(range(1, sys.maxsize))
-    half = len(victims) // 2
-    for embedded, own in ((True, victims[:half]), (False, victims[half:])):
-        (place := folder / f"embedded-{embedded}").mkdir()
+    for setup, own in shares.items():
+        (place := folder / setup).mkdir()
         (brake := folder / "brake").touch()
-        with Rig(place, chance, variables | witness.variables, embedded=embedded) as rig:
+        with Rig(place, chance, variables | witness.variables, embedded=setup == "embedded") as rig:
             url = rig.service.env.get("NSTAR_DATABASE_URL")
             with Store.open(Settings(home=rig.service.home, database_url=url)) as store:
                 soak = Soak(rig, store, witness, brake, numbers)
                 for start in range(0, len(own), ROUND):
-                    print(*own[start : start + ROUND], sep=", ", file=sys.stderr, flush=True)
                     soak.round(own[start : start + ROUND], chance, tally)
                 brake.unlink()
                 outcomes += soak.finish()
@@ -254,16 +254,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=SETUPS, help="give one set-up all the kills")
     options = parser.parse_args()
     if options.kills < 2:
         parser.error("it takes at least 2 kills")
     chance, victims, tally = random.Random(options.seed), [], Counter()
     while len(victims) < options.kills:
         victims += chance.sample(DECK, len(DECK))
+    setups = [options.only] if options.only else SETUPS
+    parts = np.array_split(victims[: options.kills], len(setups))
+    shares = {setup: part.tolist() for setup, part in zip(setups, parts, strict=True)}
     with tempfile.TemporaryDirectory() as name:
         (plugin := Path(name, "unhurried.py")).write_text(PLUGIN)
         variables = {"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}
-        outcomes = disturbed(Path(name), variables, victims[: options.kills], chance, tally)
+        outcomes = disturbed(Path(name), variables, shares, chance, tally)
         compare(Path(name), variables, outcomes)
 
     trials = sum(len(table) for _, (_, table) in outcomes)

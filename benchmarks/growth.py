@@ -132,7 +132,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     samples = []
     with tempfile.TemporaryDirectory() as folder:
         (plugin := Path(folder, "formula.py")).write_text(PLUGIN)
-        with Service(folder, env={"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}) as service:
+        variables = {"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}
+        with Service(folder, env=variables).start(ready=False) as service:
             for number in range(1, options.sweeps + 1):
                 samples.append(sample := _sweep(service, options.trials, number))
                 row = _row(f"{sample.stored:,}", sample.megabytes, sample.peak)

@@ -54,7 +54,8 @@ class Rig:
                 self._proxy.handle_error = lambda *_: None  # its server is killed on purpose
                 variables["NSTAR_DATABASE_URL"] = self._postgres.new_database()
                 variables["MLFLOW_TRACKING_URI"] = self._proxy.url
-            self.service = self._stack.enter_context(Service(self._folder, env=variables))
+            self.service = Service(self._folder, env=variables).start(ready=False)
+            self._stack.enter_context(self.service)
             self._stack = self._stack.pop_all()
         return self
 

@@ -24,6 +24,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     false,
+    text,
 )
 
 
@@ -65,6 +66,8 @@ metadata = MetaData(
     }
 )
 
+_BEHIND = text("revision != exported_revision")
+
 # All that a status shows is in this one row: nothing is counted when a client polls.
 sweeps = Table(
     "nstar_sweeps",
@@ -100,6 +103,7 @@ sweeps = Table(
         "state IN ('queued', 'running', 'paused', 'succeeded', 'partial', 'failed', 'cancelled')",
         name="state",
     ),
+    Index("nstar_sweeps_unexported_ix", "number", sqlite_where=_BEHIND, postgresql_where=_BEHIND),
     sqlite_autoincrement=True,
 )
 

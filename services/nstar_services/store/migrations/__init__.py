@@ -16,6 +16,7 @@ from nstar_services.store.schema import metadata
 FOLDER = Path(__file__).parent
 VERSION = Table("nstar_schema", MetaData(), Column("version_num", String(32), primary_key=True))
 _ADVISORY_LOCK = int.from_bytes(b"nstar")
+_SHRINKS = "PRAGMA auto_vacuum = INCREMENTAL"  # only a new file takes it
 _ALEMBIC = threading.Lock()  # it keeps its state in globals
 
 
@@ -41,6 +42,9 @@ def migrate(database: Database) -> None:
         current = database.run(lambda c: _is_current(database, c), write=False)
         if database.is_sqlite and not database.shared:
             _use_write_ahead_log(database.name)
+        if database.shared and not current:
+            with database.turn(write=True), closing(database.shared.connect()) as file:
+                file.execute(_SHRINKS)
         if not current:
             with database.begin(write=True, cascade=False) as connection:
                 _upgrade(database, connection)
@@ -65,7 +69,7 @@ def _use_write_ahead_log(path: str) -> None:
         if connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
             # Two processes that switch at once get an error, where others would wait.
             with locked(Path(f"{path}.lock")):
-                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # only a new file takes it
+                connection.execute(_SHRINKS)
                 connection.execute("PRAGMA journal_mode = WAL")
 
 

@@ -32,8 +32,14 @@ def _address(url: str | None) -> str | None:
 
 def service_client(url: str | None) -> "Client":
     from nstar.client import Client
+    from nstar_services.supervisor.claims import service_anywhere
 
     if (address := _address(url)) is None:
+        if elsewhere := service_anywhere(settings_with()):
+            raise UnavailableError(
+                f"The service on this NSTAR_HOME is on another host, at {elsewhere}. Run this "
+                "there, name it in NSTAR_URL, or use `nstar run`, which hands it the sweep."
+            )
         raise UnavailableError(
             f"No service runs on NSTAR_HOME ({settings_with().home}). Start one with "
             "`nstar serve`, name one in NSTAR_URL, or use `nstar run`, which needs none."

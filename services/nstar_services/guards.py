@@ -57,7 +57,7 @@ def _move_dashboard_home(home: Path) -> None:
     config = home / "ray_bootstrap_config.yaml"
     if not config.is_file() or not config.stat().st_size:
         # Renamed into place, so that Ray never reads it half-written.
-        draft = home / f"config.{os.getpid()}"
+        draft = home / f"config.{os.urandom(4).hex()}"
         draft.write_text("{}\n")
         draft.replace(config)
     services: Any = import_module("ray._private.services")

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import socket
@@ -16,6 +17,7 @@ import pytest
 
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
+from nstar_services.executors.file_cache import FileCache
 from nstar_services.sharing import locks, mounts
 from nstar_services.store import Store
 from nstar_services.store.schema import publications
@@ -122,3 +124,18 @@ def test_another_hosts_service_gets_sweeps_but_its_loopback_address_is_not_used(
             pytest.raises(UnavailableError, match=f"already running .* {url} on login"),
         ):
             claims.claim(shared, "serve", url).__enter__()
+
+
+def test_a_data_file_arrives_once_and_stays_while_another_host_may_use_it(shared, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *args: None)  # as between hosts
+    cache, key = FileCache(shared), hashlib.sha256(b"rows").hexdigest()
+    with cache.held(key) as path, cache.arrival(key, size=4, folder=False) as draft:
+        draft.write(b"rows")
+        with pytest.raises(BlockingIOError):
+            cache.arrival(key, size=4, folder=False, wait=False).__enter__()
+        cache.trim(0)
+        draft.finish()
+    assert path.read_bytes() == b"rows"
+    os.utime(path.with_suffix(".held"), (0, 0))
+    cache.trim(0)
+    assert not path.exists()

@@ -5,9 +5,11 @@ been checked. It stays while a process holds it, and then until its room is need
 """
 
 import fcntl
+import math
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +18,8 @@ from nstar.data import files, folders
 from nstar.errors import DiskFullError, InputError, NstarError
 from nstar.settings import Settings
 from nstar_services import disk
+from nstar_services.sharing import locks
+from nstar_services.sharing.mounts import is_shared
 
 _CHECKED: set[tuple[Path, files.Version]] = set()
 """The entries that this process knows to be sound."""
@@ -27,6 +31,7 @@ class FileCache:
 
     def __init__(self, settings: Settings) -> None:
         self.folder, self._limit = settings.file_cache_folder, settings.file_cache_bytes
+        self._job_seconds = settings.job_seconds
 
     @contextmanager
     def held(self, sha256: str) -> Iterator[Path]:
@@ -64,7 +69,7 @@ class FileCache:
         Without ``wait``, it raises ``BlockingIOError`` while the turn is another's.
         """
         path = self.folder / sha256
-        with _locked(path.with_suffix(".arriving"), fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
+        with self._turn(path.with_suffix(".arriving"), wait=wait):
             if self.has(sha256):
                 yield None
                 return
@@ -81,6 +86,18 @@ class FileCache:
             finally:
                 self._remove(f"{sha256}.draft*")
 
+    @contextmanager
+    def _turn(self, path: Path, *, wait: bool) -> Iterator[None]:
+        with ExitStack() as turn:
+            if is_shared(self.folder):
+                try:
+                    turn.enter_context(locks.locked(path, wait=wait))
+                except TimeoutError:
+                    raise BlockingIOError from None
+            else:
+                turn.enter_context(_locked(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)))
+            yield
+
     def trim(self, limit: int) -> None:
         """Remove what nobody holds, the longest unused first, until the rest takes ``limit``."""
         entries = []
@@ -88,7 +105,9 @@ class FileCache:
             with suppress(OSError, ValueError):
                 entries.append((mark.stat().st_mtime, int(mark.read_text() or 0), mark))
         total = sum(size for _, size, _ in entries)
-        for _, size, mark in sorted(entries):
+        # Another host's hold may not show here, but none outlasts its job.
+        spared = time.time() - self._job_seconds if is_shared(self.folder) else math.inf
+        for _, size, mark in sorted(entry for entry in entries if entry[0] < spared):
             # Without its entry, a mark is left from an arrival that was cut off.
             if total > limit or not limit or not mark.with_suffix("").exists():
                 with suppress(BlockingIOError), _locked(mark, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -25,14 +25,19 @@ _ABANDONED_SECONDS = 3 * LEASE_SECONDS
 _POLL_SECONDS = 0.02
 
 
-def lease(path: Path) -> "SoftFileLease":
-    """The lock of a file in a shared folder. Each thread holds it on its own, and may nest."""
+def lease(path: Path, *, by_thread: bool = False) -> "SoftFileLease":
+    """The lock of a file in a shared folder. ``by_thread``, each thread holds it on its own."""
     from filelock import SoftFileLease
 
     if not (mark := path.with_name(MARK)).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
-    return SoftFileLease(_marker(path), lease_duration=LEASE_SECONDS, poll_interval=_POLL_SECONDS)
+    return SoftFileLease(
+        _marker(path),
+        lease_duration=LEASE_SECONDS,
+        poll_interval=_POLL_SECONDS,
+        thread_local=by_thread,
+    )
 
 
 def _marker(path: Path) -> Path:

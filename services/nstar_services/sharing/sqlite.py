@@ -35,7 +35,7 @@ class SharedFile:
     @cached_property
     def _lease(self) -> "SoftFileLease":
         # In the file's own folder, so that taking it also shows a journal that a crash has left.
-        return lease(self.path)
+        return lease(self.path, by_thread=True)
 
     @contextmanager
     def turn(self) -> Iterator[None]:

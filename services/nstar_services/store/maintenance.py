@@ -96,8 +96,9 @@ class Maintenance(Transactional):
             draft = Path(folder) / "backup.db"  # an older backup is upgraded, so work on a copy
             try:
                 shutil.copyfile(path, draft)
-                if (log := Path(f"{path}-wal")).exists():
-                    shutil.copyfile(log, f"{draft}-wal")
+                for suffix in ("-wal", "-journal"):
+                    if (log := Path(f"{path}{suffix}")).exists():
+                        shutil.copyfile(log, f"{draft}{suffix}")
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}.") from error
             with closing(Database(sqlite_url(draft))) as copy:

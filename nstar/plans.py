@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nstar.ladder import Outcome
     from nstar.spec.admission import Admitted
     from nstar.spec.base import Device
+    from nstar.spec.pieces import Piece
     from nstar.spec.recipe import Recipe
     from nstar.spec.sweep import SweepSpec
     from nstar.trials import Cell, CurveKey
@@ -73,7 +74,8 @@ def make_plan(
         on_gpu = prefers_gpu(found, cores_per_gpu) if gpus == "auto" else gpus > 0
         device: Device = "cuda" if on_gpu else "cpu"
         recipes[arm, x] = found.as_examined(found.fingerprint, found.findings, device)
-    arms = {arm: _cost(spec, arm, recipes, stored) for arm in spec.arms}
+    counted: set[Piece] = set()
+    arms = {arm: _cost(spec, arm, recipes, stored, counted) for arm in spec.arms}
     notices = [*admitted.notices, *faults.values()]
     for arm in spec.arms:
         findings = {x: recipes[arm, x].findings for x in spec.values_of(arm)}
@@ -101,9 +103,15 @@ def _trials(total: int, cached: int) -> PlannedTrials:
 
 
 def _cost(
-    spec: "SweepSpec", arm: str, examined: Mapping[tuple[str, float], "Recipe"], stored: Cache
+    spec: "SweepSpec",
+    arm: str,
+    examined: Mapping[tuple[str, float], "Recipe"],
+    stored: Cache,
+    counted: set["Piece"],
 ) -> Cost:
+    """Features are charged to the first arm that needs them, and added to those ``counted``."""
     from nstar.search import planned_cells
+    from nstar.spec.pieces import pieces, seconds_of
 
     @cache
     def recipe_of(curve: "CurveKey") -> "Recipe":
@@ -143,9 +151,11 @@ def _cost(
     seconds = (
         max(own) if recipe_of(curve).whole_curve else sum(own) for (curve, _), own in times.items()
     )
+    before = seconds_of(counted)
+    counted.update(piece for curve, _ in times for piece in pieces(recipe_of(curve)))
     return Cost(
         trials=_trials(total, cached),
         exact=exact,
-        cpu_seconds=sum(seconds),
+        cpu_seconds=sum(seconds) + seconds_of(counted) - before,
         peak_memory_bytes=int(memory),
     )

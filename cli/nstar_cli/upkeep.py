@@ -18,11 +18,17 @@ def _store() -> "Store":
 
 
 def prune() -> None:
-    """Delete the cached trials that no sweep uses, and data files with no sweep and no name."""
+    """Delete the cached trials that no sweep uses, data files with no sweep and no name, and
+    kernels' features that no unfinished sweep needs."""
     from nstar_services.executors.file_cache import FileCache
+    from nstar_services.pieces import PieceFolder
+    from nstar_services.store.queue import Queue
 
     FileCache(settings_with()).trim(0)
     with _store() as store:
+        unended = (store.spec(header.id) for header in Queue(store.database, "").unended())
+        if freed := PieceFolder(settings_with()).prune(unended):
+            print(f"Pruned {freed / 2**20:,.1f} MiB of features.")
         files, size = store.prune_files()
         print(f"Pruned {store.prune():,} trials.")
     if files:

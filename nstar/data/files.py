@@ -10,7 +10,7 @@ from pydantic import ByteSize
 
 from nstar.data import folders
 from nstar.data.places import Places, unreadable
-from nstar.errors import InputError, NstarError, TooLargeError
+from nstar.errors import InputError, TooLargeError
 
 Version = tuple[int, ...]
 
@@ -24,11 +24,9 @@ def receive(paths: Mapping[str, Path]) -> None:
     _GIVEN.update(paths)
 
 
-def given(name: str) -> Path:
-    """On a worker: where a content that its request needs lies. Read it, and never write it."""
-    if name not in _GIVEN:
-        raise NstarError(f"This job was not sent {name!r}.")
-    return _GIVEN[name]
+def given(name: str) -> Path | None:
+    """On a worker: where a content lies, if its request brought it. Never write to it."""
+    return _GIVEN.get(name)
 
 
 def verified(name: str, sha256: str | None, *, allow_folder: bool = False) -> Path:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nstar.atomic import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -64,16 +65,9 @@ def _open(path: Path) -> Arrays | None:
 
 def _write(path: Path, arrays: Arrays) -> None:
     """As ``.npy`` files end to end: the first array, the number of others, and those."""
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            for array in (arrays[0], np.array(len(arrays) - 1), *arrays[1:]):
-                np.save(file, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        for array in (arrays[0], np.array(len(arrays) - 1), *arrays[1:]):
+            np.save(file, array, allow_pickle=False)
 
 
 def _make_room(folder: Path, size: int) -> None:

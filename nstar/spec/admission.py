@@ -147,7 +147,7 @@ def _pinned(
         try:
             if (task := holder.task) is None:
                 return holder
-            found = task.for_pilots() if sound and spec.has_pilots(task) else task
+            found = task.for_pilots() if sound and spec.needs_reserve(task) else task
             file = None
             if named := file_of(found):
                 found, file = _with_file(found, named, find)

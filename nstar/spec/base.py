@@ -256,6 +256,10 @@ class Model(KindSection):
         """Why this model does not go with the task or the training. Paths start at the arm."""
         yield from ()
 
+    def has_fixed_anchors(self, task: Task) -> bool:
+        """Whether all seeds share something that it takes from inputs that none is tested on."""
+        return False
+
     def centres_target(self) -> bool:
         """Whether a built-in model centres a target in units of its own, besides scaling it."""
         return True

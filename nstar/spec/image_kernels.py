@@ -9,11 +9,16 @@ from pydantic import Field, field_validator
 from nstar.errors import Problem
 from nstar.spec.base import Task
 from nstar.spec.fields import Count, CountOfD, Flag, Section, WordOr
+from nstar.spec.image_costs import ANCHOR_IMAGES, FeatureCosts, LayerSize, feature_costs
 from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Images
-from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, RidgeTraining
+from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, Anchors, KernelModel, RidgeTraining
 
 Shape = tuple[int, int, int]
+UNLABELLED = (
+    f"The anchors come from up to {ANCHOR_IMAGES:,} training images, without their labels. "
+    "n* counts labelled images only."
+)
 
 
 class ImageLayer(Section):
@@ -52,6 +57,8 @@ class ImageKernel(KernelModel):
     """Partly whiten each image's 3 by 3 patches, by that image's own statistics."""
     shape: tuple[Count, Count, Count] | None = None
     """Height, width and channels. Unset: a square of 1 or 3 channels, whichever has d numbers."""
+    anchors: tuple[Anchors, ...] | None = None
+    """For each layer, how many patches a Nyström approximation of it rests on. Unset: exact."""
 
     def shape_at(self, d: int) -> Shape:
         """The image's shape. Its product is not d where there is none."""
@@ -74,6 +81,8 @@ class ImageKernel(KernelModel):
             message = f"d={d} is not {self.shape or 'a square of 1 or 3 channels'}"
             yield Problem("shape", f"{message}; give [height, width, channels] with that product")
             return
+        if self.anchors is not None and len(self.anchors) != len(self.layers):
+            yield Problem("anchors", f"needs a number for each of the {len(self.layers)} layers")
         sides = self.sides(d)
         if self.whiten and min(sides[0]) < 3:
             yield Problem("whiten", "needs images of at least 3 by 3")
@@ -91,7 +100,42 @@ class ImageKernel(KernelModel):
         if isinstance(task, Images) and (shape := task.shape_at(d)) not in (None, self.shape_at(d)):
             yield Problem("model.shape", f"the task's images at d={d} need {list(shape or ())}")
 
+    def has_fixed_anchors(self, task: Task) -> bool:
+        # On other tasks, or with pixels that are scaled anew at each n, they follow the seed.
+        return bool(self.anchors) and isinstance(task, Images) and task.standardize is not True
+
+    def disclosures(self) -> tuple[str, ...]:
+        return (UNLABELLED,) if self.anchors else ()
+
+    def feature_costs(self, d: int) -> FeatureCosts:
+        anchors, sides = self.anchors or (), self.sides(d)
+        channels = (self.shape_at(d)[2], *anchors)
+        return feature_costs(
+            [
+                LayerSize(
+                    layer.patch,
+                    channels[i],
+                    count,
+                    sides[i],
+                    math.prod(sides[i + 1]),
+                    layer.kappa.cost(),
+                )
+                for i, (layer, count) in enumerate(zip(self.layers, anchors, strict=True))
+            ]
+        )
+
+    def rank(self, d: int) -> int | None:
+        return self.anchors[-1] * math.prod(self.sides(d)[-1]) if self.anchors else None
+
+    def most_paired(self, d: int) -> float:
+        return super().most_paired(d) / 2
+
+    def feature_seconds(self, d: int) -> float:
+        return 2e-9 * (self.rank(d) or 0)  # they are read; making them is counted once, apart
+
     def pair_seconds(self, d: int) -> float:
+        if rank := self.rank(d):
+            return 2 * rank * SECONDS_PER_FLOP
         first_patch = self.layers[0].patch ** 2 * self.shape_at(d)[2]
         seconds = 0.0
         for place, (height, width) in enumerate(self.sides(d)[:-1]):
@@ -107,8 +151,13 @@ class ImageKernel(KernelModel):
         return task.signature(d).columns / target_error
 
     def numbers_per_input(self, d: int) -> float:
-        return d + sum(height * width for height, width in self.sides(d))
+        return self.rank(d) or d + sum(height * width for height, width in self.sides(d))
+
+    def numbers_per_sample(self, d: int) -> float:
+        return d / 8 if self.anchors else super().numbers_per_sample(d)
 
     def numbers_per_tile(self, d: int) -> float:
+        if self.anchors:
+            return self.feature_costs(d).numbers
         height, width, _ = self.shape_at(d)
         return 2**23 + 6 * (height * width) ** 2 + 64 * d * self.layers[0].patch ** 2

@@ -11,7 +11,7 @@ from nstar.spec.base import Model, Task
 from nstar.spec.groups import AnyGroup, Block, Cyclic, Symmetric, roughly
 from nstar.spec.kappas import AnyKappa, Exp
 from nstar.spec.kernel_tasks import Invariant, Local
-from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, KernelModel, samples_for
+from nstar.spec.ridge import SECONDS_PER_FLOP, SECONDS_PER_TERM, Anchors, KernelModel, samples_for
 
 FOURIER_FROM = 192
 """Shifts from which an FFT gives the cosines faster than a matrix product does."""
@@ -27,6 +27,15 @@ class Kernel(KernelModel):
     """The function of the cosine."""
     group: AnyGroup | None = None
     """Permutations to average over. A set that is no group is applied to both inputs."""
+    anchors: Anchors | None = None
+    """Past so many samples, a Nyström approximation that rests on those. Unset: exact."""
+
+    def rank(self, d: int) -> int | None:
+        return self.anchors
+
+    def feature_seconds(self, d: int) -> float:
+        anchors = self.anchors or 0
+        return anchors * (self.pair_seconds(d) + anchors * SECONDS_PER_FLOP)
 
     def method(self, d: int) -> Method:
         """The fastest exact way to take the average."""

@@ -212,13 +212,18 @@ class SweepSpec(Section):
         fixed = training.gradient_trained and not (training.finds_length or training.one_pass)
         return self.effort_check and fixed
 
-    def has_pilots(self, task: Task) -> bool:
-        """Whether any arm on the task has. All then get one split, and are tested on its rows."""
+    def needs_reserve(self, task: Task) -> bool:
+        """Whether any arm on the task has pilots, or anchors that all seeds share.
+
+        All then get one split, and are tested on its rows.
+        """
         firsts = (
             (a, x) for a in self.arms if self.task_of(a) == task for x in self.values_of(a)[:1]
         )
         return any(
-            self.sections(*first)["training"].has_pilots or self.checks_effort(*first)
+            self.sections(*first)["training"].has_pilots
+            or self.sections(*first)["model"].has_fixed_anchors(task)
+            or self.checks_effort(*first)
             for first in firsts
         )
 
@@ -274,7 +279,7 @@ class SweepSpec(Section):
             device=device,
             engine=model.engine(training, device),
             pilot=effort == PILOT,
-            reserve=task.declared().finite and self.has_pilots(self.task_of(arm)),
+            reserve=task.declared().finite and self.needs_reserve(self.task_of(arm)),
         )
 
     def path_of(self, arm: str, field: str) -> str:

@@ -109,9 +109,11 @@ class Sweep:
 
     def _ask(self, action: Literal["fit", "data"], **wanted: Any) -> Any:
         from nstar.spec.base import Choice
+        from nstar.spec.pieces import pieces
         from nstar_services.data_files import needs_of
         from nstar_services.executors.messages import Action, WorkerReply, request
         from nstar_services.executors.supplies import answer_here
+        from nstar_services.pieces import PieceFolder
         from nstar_services.plugins import code_for
         from nstar_services.store import Store
 
@@ -140,10 +142,11 @@ class Sweep:
         ):
             code, keys = code_for(store, recipe), store.keys(self.id)
             needs = needs_of(recipe, store, self._settings, self.id)
+            needs += PieceFolder(self._settings).needs(pieces(recipe))
 
             def answer(action: Action) -> WorkerReply:
                 asked = request(
-                    action, recipe, [(row.n, row.seed)], code=code, arm=row.arm, needs=needs
+                    action, recipe, ((row.n, row.seed),), code=code, arm=row.arm, needs=needs
                 )
                 reply: WorkerReply = pickle.loads(answer_here(asked, processes.advance))
                 if reply.error:

@@ -83,7 +83,7 @@ def test_leave_one_out_agrees_with_refitting():
     solutions = cholesky.solve(triangle_of(PLAIN, x), torch.tensor(y), RIDGE_GRID, [2, 17, 40])
     for n, solution in solutions.items():
         expected = [leave_one_out_by_refitting(gram(PLAIN, x[:n]), y[:n], r) for r in RIDGE_GRID]
-        assert curve.leave_one_out(n, solution).tolist() == pytest.approx(expected, rel=1e-9)
+        assert curve.leave_one_out(solution) == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize("rule", ["loo", "oracle", 0.02])
@@ -175,7 +175,7 @@ def test_a_ridge_that_cannot_be_factorised_is_raised_and_reported():
 def test_ridges_that_fail_are_left_out_of_the_choice():
     triangle, y = triangle_of(PLAIN, np.eye(20)), torch.ones(20, 1).double()
     triangle[0][12, 12] = -0.5  # the 13th diagonal entry, which only a large ridge can mend
-    fits = curve.best_fits(triangle, y, [12, 13, 20], scale=1, score=curve.leave_one_out)
+    fits = curve.best_fits(triangle, y, [12, 13, 20], scale=1, oracle=None)
     assert [fit.failed_ridges for fit in fits.values()] == [0, 10, 10]
     assert fits[20].ridge >= 1
 
@@ -188,7 +188,7 @@ def test_a_curve_ends_where_the_kernel_is_not_finite():
         torch.ones(30, 1).double(),
         [12, 13, 30],
         scale=1,
-        score=curve.leave_one_out,
+        oracle=None,
     )
     assert list(fits) == [12]
     assert fits[12].coefficients.isfinite().all()

@@ -6,9 +6,10 @@ A search returns to the same seeds at every n, and drawing a test set can cost a
 import math
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from cachetools import Cache, TLRUCache
@@ -89,6 +90,12 @@ class Dataset:
         if rows := self._population:
             self.most_samples = rows.pilot_train if recipe.pilot else rows.train
         self.shares_test_rows = bool(rows or task.shared_test_rows())
+
+    def served_by(self, source: Source) -> Self:
+        """The same samples in another form."""
+        other = copy(self)
+        other._source, other._key = source, (*self._key, type(source))
+        return other
 
     def at(self, n: int, *, indices: bool = False, columns: int | None = None) -> "TrialSamples":
         """With ``indices``, the model takes its integer inputs as such, and they stay whole.

@@ -12,6 +12,7 @@ from functools import partial
 from nstar.plugins.importing import receive
 from nstar.plugins.returning import dumps
 from nstar.spec.findings import Findings
+from nstar.spec.pieces import Making
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job, TrialRecord
 from nstar_workers import examination, learner
@@ -57,6 +58,12 @@ def gpu_obstacle(recipe: Recipe) -> str | None:
     from nstar_workers.learner.checks import checked
 
     return rehearsal.gpu_obstacle(checked(recipe.subject).spec)
+
+
+def make(making: Making) -> dict[str, bytes]:
+    from nstar_workers.learner import pieces  # other models may need no torch
+
+    return pieces.make(making)
 
 
 def run_job(job: Job, code: Iterable[str] = ()) -> list[TrialRecord]:

@@ -11,6 +11,7 @@ from itertools import chain, zip_longest
 from sqlalchemy.exc import IntegrityError
 
 from nstar.errors import UnavailableError
+from nstar.spec.pieces import Making
 from nstar.status import ENDED, Fault
 from nstar.trials import Job
 from nstar_services.dispatcher.assignments import Assignment, Failure
@@ -19,6 +20,7 @@ from nstar_services.dispatcher.finisher import Finisher
 from nstar_services.dispatcher.retries import Attempts, Cause, Trial
 from nstar_services.dispatcher.room import Room
 from nstar_services.dispatcher.sweep import ActiveSweep
+from nstar_services.dispatcher.workshop import Workshop
 from nstar_services.executors.messages import WorkerReply
 from nstar_services.store.queue import LeadLostError, Queue
 from nstar_services.store.updates import Errors, Header
@@ -38,8 +40,10 @@ def _in_turn(headers: Iterable[Header]) -> Iterator[Header]:
 
 
 class ActiveSweeps:
-    def __init__(self, queue: Queue, finisher: Finisher, room: Room, *, max_attempts: int) -> None:
-        self.room = room
+    def __init__(
+        self, queue: Queue, finisher: Finisher, room: Room, workshop: Workshop, *, max_attempts: int
+    ) -> None:
+        self.room, self.workshop = room, workshop
         self.sweeps: dict[str, ActiveSweep] = {}
         self.arrivals: dict[str, Header] = {}
         """Sweeps to load."""
@@ -174,6 +178,8 @@ class ActiveSweeps:
             if not self._queue.claim(task.token, job):
                 raise LeadLostError("Another dispatcher holds trials that this one took for free.")
             self._attempts.setdefault(job.recipe.key, Attempts()).hold(job.trials)
+        elif isinstance(job, Making):
+            self.workshop.begin(job)
         else:
             task.curve.subject.busy = True
         task.sweep.start()
@@ -182,9 +188,17 @@ class ActiveSweeps:
     def end(self, task: Assignment, outcome: WorkerReply | Failure) -> None:
         if isinstance(outcome, WorkerReply) and outcome.edited:
             outcome = self._start_over(task.sweep, f"{outcome.edited[0]} has changed")
+        if isinstance(job := task.work, Making):
+            outcome = self.workshop.end(job, outcome)
         if isinstance(outcome, Failure):
             outcome = self.room.excused(task.sweep, outcome)
-        if not isinstance(job := task.work, Job):
+        if isinstance(job, Making):
+            if isinstance(outcome, WorkerReply):
+                task.curve.subject.strikes = 0
+            elif self._is_on(task.sweep):
+                self._strike(task.sweep, task.curve, outcome)
+            return
+        if not isinstance(job, Job):
             task.curve.subject.busy = False
             if self._is_on(task.sweep):
                 with self.isolated(task.sweep.header):
@@ -232,20 +246,24 @@ class ActiveSweeps:
     def _prepared(
         self, sweep: ActiveSweep, curve: ActiveCurve, outcome: WorkerReply | Failure
     ) -> None:
-        subject = curve.subject
         self.touch(sweep)
         if isinstance(outcome, WorkerReply):
             with self._changing_keys(sweep):
                 if sweep.prepared(curve, outcome):
                     return
             outcome = self._start_over(sweep, f"What arm {curve.arm!r} reads has changed")
-        if outcome.cause is not Cause.WITHDRAWN:
-            # An exception here is about the set-up, and would only come again.
-            subject.strikes += outcome.cause.strike
-            final = outcome.cause is Cause.ERROR or subject.strikes >= self.max_attempts
-            self._report(sweep, curve, outcome, final=final)
+        self._strike(sweep, curve, outcome)
+
+    def _strike(self, sweep: ActiveSweep, curve: ActiveCurve, failure: Failure) -> None:
+        """For what comes before any trial. An exception there would only come again."""
+        if failure.cause is not Cause.WITHDRAWN:
+            subject = curve.subject
+            subject.strikes += failure.cause.strike
+            final = failure.cause is Cause.ERROR or subject.strikes >= self.max_attempts
+            self._report(sweep, curve, failure, final=final)
             if final:
                 sweep.abandon(subject)
+            self.touch(sweep)
 
     def _commit(self, task: Assignment, job: Job, reply: WorkerReply) -> None:
         task.curve.measured(job.trials, reply.seconds)

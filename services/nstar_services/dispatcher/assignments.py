@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import dataclass, field
 
+from nstar.spec.pieces import Making
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job
 from nstar_services.dispatcher.curve import ActiveCurve
@@ -12,11 +13,11 @@ from nstar_services.dispatcher.sweep import ActiveSweep
 
 @dataclass(eq=False)
 class Assignment:
-    """A recipe to examine or prepare, or a job to run, for the sweep whose turn it was."""
+    """A recipe to examine or prepare, pieces to make, or a job, for the sweep whose turn it was."""
 
     sweep: ActiveSweep
     curve: ActiveCurve
-    work: Recipe | Job
+    work: Recipe | Making | Job
     seconds: float = 0.0
     """How long it should take."""
     memory: float = 0.0

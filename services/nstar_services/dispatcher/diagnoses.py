@@ -6,6 +6,7 @@ from functools import cached_property
 
 from nstar.plugins.importing import parsed
 from nstar.plugins.stacks import CRASHES, FATAL, Line, Source, ending
+from nstar.spec.recipe import Recipe
 from nstar.trials import Job
 from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.retries import Cause
@@ -24,7 +25,7 @@ class Diagnosis:
 
     def __init__(self, store: Store, task: Assignment, report: JobReport, host: str) -> None:
         self._store, self._task, self._report, self._host = store, task, report, host
-        self._recipe = task.work.recipe if isinstance(task.work, Job) else task.work
+        self._recipe = task.work if isinstance(task.work, Recipe) else task.work.recipe
 
     @cached_property
     def _source(self) -> Source:

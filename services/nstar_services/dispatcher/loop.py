@@ -24,7 +24,9 @@ from nstar_services.dispatcher.pool import WorkerPool
 from nstar_services.dispatcher.recorder import Recorder
 from nstar_services.dispatcher.room import Room
 from nstar_services.dispatcher.scheduler import Scheduler
+from nstar_services.dispatcher.workshop import Workshop
 from nstar_services.executors.base import Executor
+from nstar_services.pieces import PieceFolder
 from nstar_services.plugins import Watcher
 from nstar_services.store import Store
 from nstar_services.store.database import database_url
@@ -105,8 +107,9 @@ class Dispatcher:
         executor.on_output = self.recorder.add
         self.finisher = Finisher(store, self._queue, self.recorder)
         self._room = Room(settings.home, store.database.folder)
+        workshop = Workshop(PieceFolder(settings))
         self._active = ActiveSweeps(
-            self._queue, self.finisher, self._room, max_attempts=settings.max_attempts
+            self._queue, self.finisher, self._room, workshop, max_attempts=settings.max_attempts
         )
         self._pool = WorkerPool(executor, store, settings)
         self._scheduler = Scheduler(

@@ -7,10 +7,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nstar import __version__
 from nstar.settings import Settings
+from nstar.spec.pieces import Making, pieces
+from nstar.spec.recipe import Recipe
 from nstar.trials import Job
 from nstar_services.data_files import needs_of
 from nstar_services.dispatcher.assignments import Assignment, Failure
@@ -20,7 +23,6 @@ from nstar_services.dispatcher.slot import Slot
 from nstar_services.dispatcher.sweep import ActiveSweep
 from nstar_services.executors.base import Executor, Greeting
 from nstar_services.executors.messages import (
-    Action,
     JobOrder,
     JobReport,
     WorkerReply,
@@ -29,6 +31,7 @@ from nstar_services.executors.messages import (
     request,
 )
 from nstar_services.executors.output import Origin
+from nstar_services.pieces import PieceFolder
 from nstar_services.plugins import code_for
 from nstar_services.store import Store, Worker
 
@@ -57,6 +60,7 @@ class WorkerPool:
     def __init__(self, executor: Executor, store: Store, settings: Settings) -> None:
         self.slots: list[Slot] = []
         self._executor, self._store, self._settings = executor, store, settings
+        self._pieces = PieceFolder(settings)
         self._refused: dict[str, str] = {}
         self._false_starts = 0
         self._start_fault = ""
@@ -188,11 +192,15 @@ class WorkerPool:
             self._order(slot, task, None)
             return
         work, arm = task.work, f"{task.sweep.id}/{task.sweep.loading}/{task.curve.arm}"
-        recipe, trials = (work.recipe, work.trials) if isinstance(work, Job) else (work, ())
-        action: Action = "run" if trials else next_action(recipe)
+        recipe = work if isinstance(work, Recipe) else work.recipe
         needs = needs_of(recipe, self._store, self._settings, task.sweep.id)
-        code = code_for(self._store, recipe)
-        asked = request(action, recipe, trials, code=code, arm=arm, needs=needs)
+        ask, stored = partial(request, code=code_for(self._store, recipe), arm=arm), self._pieces
+        if isinstance(work, Job):
+            asked = ask("run", recipe, work.trials, needs=needs + stored.needs(pieces(recipe)))
+        elif isinstance(work, Making):
+            asked = ask("make", recipe, work, needs=needs + stored.needs(pieces(recipe)[:1]))
+        else:
+            asked = ask(next_action(recipe), recipe, (), needs=needs)
         place = task.curve.arm, task.sweep.spec.axis_name, task.curve.x
         asked = asked._replace(origin=Origin(task.sweep.id, *place, slot.host))
         slot.owners[asked.owner] = task.sweep

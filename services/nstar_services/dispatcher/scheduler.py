@@ -49,6 +49,7 @@ class Scheduler:
         demand: Counter[float] = Counter()
         for sweep in self.turns.call_on_gpus(self._unpaused()):
             demand.update(+sweep.pending or +Counter({0.0: len(sweep.unexamined())}))
+            demand.update(self._active.workshop.left(sweep))
         for task in self._pool.tasks():
             if isinstance(task.work, Job) and task.unwanted_since is None:
                 demand[task.curve.gpus] -= len(task.work.trials) - 1
@@ -118,7 +119,12 @@ class Scheduler:
             for curve in sorted(curves, key=self._urgency, reverse=True):
                 if not (curve.subject.prepared or curve.subject.busy):
                     return Assignment(sweep, curve, curve.recipe)
-                task = self._job(sweep, curve, left) if curve.subject.prepared else None
+                if not curve.subject.prepared:
+                    continue
+                if self._active.workshop.lacking(curve):
+                    task = self._active.workshop.task(sweep, curve, curves)
+                else:
+                    task = self._job(sweep, curve, left)
                 if task and self._pool.has_memory(slot, task):
                     # The last jobs wait for whichever worker is free first.
                     workers = len(self._pool.ready(slot.gpus))
@@ -186,7 +192,9 @@ class Scheduler:
         reasons = self._reasons([sweep for sweep in self._unpaused() if sweep not in served])
         for sweep in self._unpaused():
             reason = self._active.room.reason_of(sweep) or reasons.get(sweep)
-            if sweep.wait_for("; ".join(filter(None, [reason, late.get(sweep)])) or None):
+            to_make = self._active.workshop.left(sweep).total()
+            features = f"features, with {to_make:,} pieces still to make" if to_make else None
+            if sweep.wait_for("; ".join(filter(None, [reason, features, late.get(sweep)])) or None):
                 self._active.touch(sweep)
         if time.monotonic() - self._forecast_at > FORECAST_SECONDS:
             self._forecast()

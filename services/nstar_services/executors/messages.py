@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple
 
 from nstar.errors import UnavailableError
 from nstar.plugins.traces import Trace
+from nstar.spec.pieces import Making
 from nstar.spec.recipe import Recipe
 from nstar.trials import TrialRecord
 from nstar_services.executors.output import Origin
 from nstar_workers import preloads
 
-Action = Literal["examine", "prepare", "run", "fit", "data", "check_gpu"]
+Action = Literal["examine", "prepare", "make", "run", "fit", "data", "check_gpu"]
 WORKER_MODULES = ("nstar_services.executors.worker", "nstar_services.executors.aftermath")
 NETWORK_MODULES = (*WORKER_MODULES, *preloads.FOR_NETWORKS)
 
@@ -61,6 +62,7 @@ class WorkerReply:
     gpu_obstacle: str | None = None
     """Why a recipe that was prepared for a GPU must run on a CPU."""
     records: list[TrialRecord] = field(default_factory=list)
+    pieces: dict[str, bytes] = field(default_factory=dict)
     pickled: bytes = b""
     """A trained model, or a trial's data."""
     seconds: float = 0.0
@@ -127,14 +129,14 @@ def next_action(recipe: Recipe) -> Action:
 def request(
     action: Action,
     recipe: Recipe,
-    trials: Sequence[tuple[int, int]],
+    work: tuple[tuple[int, int], ...] | Making,
     *,
     code: Sequence[str],
     arm: str,
     needs: tuple[Need, ...] = (),
 ) -> WorkerRequest:
     """An arm that runs a user's code owns its processes, since that code may change any global."""
-    call = pickle.dumps((action, recipe, tuple(trials), code))
+    call = pickle.dumps((action, recipe, work, code))
     if action == "examine":
         modules = (*WORKER_MODULES, *preloads.for_examining(recipe))
         return WorkerRequest(f"{arm}\nexamined", modules, call, needs=needs)  # a label is one line

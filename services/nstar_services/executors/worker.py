@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from nstar.data.files import receive as receive_files
 from nstar.errors import NstarError
@@ -33,21 +34,19 @@ def answer(call: bytes) -> bytes:
     """Whatever a model raises is a reply, not the worker's end."""
     files: dict[str, str] = {}
     try:
-        action, recipe, trials, code = pickle.load(stream := io.BytesIO(call))
+        action, recipe, work, code = pickle.load(stream := io.BytesIO(call))
         receive_files(given := pickle.load(stream) if stream.tell() < len(call) else {})
         code = working_folder.entered(given, code)
         files = recipe.fingerprint.files if recipe and recipe.fingerprint else {}
         reply = WorkerReply(edited=edited(files))
-        pickled = pickle.dumps(reply if reply.edited else _done(action, recipe, trials, code))
+        pickled = pickle.dumps(reply if reply.edited else _done(action, recipe, work, code))
     except BaseException as error:
         pickled = pickle.dumps(_failure(error))
     # Results would be stored under a key that stands for what the files held before.
     return pickle.dumps(WorkerReply(edited=paths)) if (paths := edited(files)) else pickled
 
 
-def _done(
-    action: str, recipe: Recipe, trials: tuple[tuple[int, int], ...], code: Sequence[str]
-) -> WorkerReply:
+def _done(action: str, recipe: Recipe, work: Any, code: Sequence[str]) -> WorkerReply:
     match action:
         case "check_gpu":
             gpu_check.multiply()
@@ -56,11 +55,13 @@ def _done(
             return WorkerReply(recipe=jobs.examine(recipe, code))
         case "prepare":
             return _prepare(recipe, code)
+        case "make":
+            return WorkerReply(pieces=jobs.make(work))
         case "run":
-            return _run(Job(recipe=recipe, trials=trials), code)
+            return _run(Job(recipe=recipe, trials=work), code)
         case "fit":
-            return WorkerReply(pickled=jobs.fit(recipe, *trials[0], code))
-    return _data(recipe, *trials[0], code)
+            return WorkerReply(pickled=jobs.fit(recipe, *work[0], code=code))
+    return _data(recipe, *work[0], code=code)
 
 
 def _failure(error: BaseException) -> WorkerReply:

@@ -56,6 +56,7 @@ class Layer:
     def __init__(self, spec: ImageLayer, sides: tuple[int, int], like: Tensor) -> None:
         self.spec, self.sides = spec, sides
         self._rows, self._columns = (like.new_tensor(pooling_matrix(spec, s)) for s in sides)
+        self.pooled_sides = len(self._rows), len(self._columns)
 
     def from_pixels(self, left: Tensor, right: Tensor) -> Tensor:
         """The first layer, from images ``[groups, images, channels, height, width]``."""
@@ -63,8 +64,8 @@ class Layer:
         # A strip is pooled, and so shrunk, while it is still in cache.
         strips = right.split(max(64, CACHED_NUMBERS // left_norms.numel()), dim=1)
         values = (kappa_of_products(self.spec.kappa, left, strip) for strip in strips)
-        half = torch.cat([self._pool(strip.mul_(left_norms)).mT for strip in values], dim=1)
-        return self._pool(half.mul_(right_norms)).mT
+        half = torch.cat([self.pool(strip.mul_(left_norms)).mT for strip in values], dim=1)
+        return self.pool(half.mul_(right_norms)).mT
 
     def patch_products(self, state: Tensor) -> Tensor:
         """Sums along the diagonals of the state: first down the images, then across."""
@@ -85,8 +86,8 @@ class Layer:
         """A later layer. Norms are ``[groups, (h w images), 1]``."""
         products /= left_norms.clamp_min(NORM_FLOOR)
         products /= right_norms.clamp_min(NORM_FLOOR).mT
-        half = self._pool(kappa_of_cosines(self.spec.kappa, products).mul_(left_norms))
-        return self._pool((half.mT * right_norms).contiguous()).mT
+        half = self.pool(kappa_of_cosines(self.spec.kappa, products).mul_(left_norms))
+        return self.pool((half.mT * right_norms).contiguous()).mT
 
     def _patches(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Unit patches ``[groups, (h w images), numbers]``, and their norms."""
@@ -96,7 +97,7 @@ class Layer:
         norms = torch.linalg.vector_norm(patches, dim=2, keepdim=True)
         return patches / norms.clamp_min(NORM_FLOOR), norms
 
-    def _pool(self, state: Tensor) -> Tensor:
+    def pool(self, state: Tensor) -> Tensor:
         """Pools the pixels of the state's rows."""
         if self.spec.pooling == "none":
             return state

@@ -1,0 +1,92 @@
+"""The parts of an image kernel's features, which workers make once and all trials then read."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from nstar.spec.image_kernels import ImageKernel
+from nstar.spec.kernel_tasks import Images
+from nstar.spec.recipe import Recipe
+
+PIECE_NUMBERS = 2**22
+"""Features in a piece: 16 MiB, and some seconds of one core."""
+FEWEST_ROWS, MOST_ROWS = 32, 2048
+_NOT_OF_THE_IMAGES = {"file", "noise", "validation_rows"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    name: str
+    """A hash of all that decides its content."""
+    work: str
+    """Equal for pieces that share all but their last step, and so are best made together."""
+    rows: range | None
+    """The file's images whose features it holds. None if it holds the anchors."""
+    seconds: float
+    """An estimate of that shared work, on one core."""
+    own_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Making:
+    """The pieces at one place of several recipes, which all have the same ``work``."""
+
+    recipes: tuple[Recipe, ...]
+    place: int
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.recipes[0]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [pieces(recipe)[self.place] for recipe in self.recipes]
+
+
+def pieces(recipe: Recipe) -> tuple[Piece, ...]:
+    """The anchors, which the others need, and then the features of each of the file's images."""
+    if not recipe.model.has_fixed_anchors(recipe.task):
+        return ()
+    return _pieces(recipe.task, recipe.model, recipe.d, recipe.root_seed, recipe.device)
+
+
+@lru_cache(maxsize=256)
+def _pieces(
+    task: Images, model: ImageKernel, d: int, root_seed: int, device: str
+) -> tuple[Piece, ...]:
+    images = task.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OF_THE_IMAGES)
+    whole = model.model_dump(mode="json")
+    *earlier, last = whole["layers"]
+    trunk = whole | {"layers": [*earlier, last["patch"]]}
+    draws = [d, root_seed, device, task.numerics, model.numerics]
+    anchors = _hash(images, trunk, draws)
+    costs, total = model.feature_costs(d), (task.rows or 0) + task.own_test_rows
+    step = min(max(PIECE_NUMBERS // costs.features // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS)
+    spans = (range(start, min(start + step, total)) for start in range(0, total, step))
+    return (
+        Piece(name=anchors, work=anchors, rows=None, seconds=costs.anchor_seconds),
+        *(
+            Piece(
+                name=_hash(anchors, last, rows.start, rows.stop),
+                work=_hash(anchors, rows.start, rows.stop),
+                rows=rows,
+                seconds=len(rows) * costs.trunk_seconds,
+                own_seconds=len(rows) * costs.last_seconds,
+            )
+            for rows in spans
+        ),
+    )
+
+
+def seconds_of(wanted: Iterable[Piece]) -> float:
+    """An estimate for making them all, with what they share counted once."""
+    distinct = set(wanted)
+    shared = {piece.work: piece.seconds for piece in distinct}
+    return sum(shared.values()) + sum(piece.own_seconds for piece in distinct)
+
+
+def _hash(*content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]

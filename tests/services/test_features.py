@@ -1,0 +1,153 @@
+"""An image kernel's features, as pieces that a sweep makes once and shares."""
+
+import subprocess
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_digits
+
+import nstar
+from nstar.settings import load_settings
+from nstar.spec.admission import admit
+from nstar.spec.pieces import pieces
+from nstar.spec.writing import dump_document
+from nstar.trials import Job
+from nstar_services.pieces import PieceFolder
+from nstar_workers import jobs
+from nstar_workers.learner.pieces import image_source
+from tests.support import small
+from tests.support.service import NSTAR, environment
+
+MEASURED = ["arm", "n", "seed", "train_error", "test_error", "param_norm", "ridge"]
+
+
+def arm(kappa, anchors=(32, 96)):
+    layers = [{"pooling": 2}, {"kappa": {"kind": kappa}, "pooling": "global"}]
+    return {"model": {"kind": "image_kernel", "layers": layers, "anchors": list(anchors)}}
+
+
+def digits(folder, copies=1, **task):
+    """Further copies are noisy ones, which only make the file longer."""
+    x, y = load_digits(return_X_y=True)
+    x = np.concatenate([x + np.random.default_rng(i).random(x.shape) for i in range(copies)])
+    x, y = x.reshape(-1, 8, 8) / 17, np.tile(y, copies)
+    split = {"x_train": x[300:], "y_train": y[300:], "x_test": x[:300], "y_test": y[:300]}
+    np.savez(folder / "digits.npz", **split)
+    return {
+        "name": "features",
+        "task": {"kind": "images", "file": str(folder / "digits.npz"), **task},
+        "dims": [64],
+        "samples": [40, 1100],
+        "target_error": 0.2,
+        "seeds": 2,
+        "arms": {"exp": arm("exp"), "linear": arm("linear")},
+    }
+
+
+def stored(home):
+    seen = {path.name: path.stat() for path in (home / "features").glob("*") if not path.suffix}
+    return {name: (stat.st_ino, stat.st_mtime_ns) for name, stat in seen.items()}
+
+
+def recipe(spec, folder, monkeypatch, label="exp"):
+    monkeypatch.setenv("NSTAR_DATA_DIR", str(folder))
+    spec = spec | {"task": spec["task"] | {"file": "digits.npz"}}
+    return admit(nstar.SweepSpec.model_validate(spec), load_settings()).spec.recipe(label, 64)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("digits")
+
+
+@pytest.fixture(scope="module")
+def sweep(folder):
+    return nstar.run(digits(folder, copies=2) | {"metrics": ["cross_entropy"]})
+
+
+def test_it_learns_and_says_where_its_anchors_come_from(sweep):
+    assert sweep.status.state == "succeeded"
+    errors = sweep.trials.groupby(["arm", "n"])["test_error"].mean()
+    assert errors["exp", 1100] < 0.1 < errors["exp", 40]
+    assert "without their labels" in repr(sweep)
+
+
+def test_arms_share_their_anchors_and_a_later_sweep_makes_nothing(sweep, folder):
+    exp, linear = (pieces(sweep.spec.recipe(label, 64)) for label in ("exp", "linear"))
+    assert [piece.work for piece in exp] == [piece.work for piece in linear]
+    before = stored(load_settings().home)
+    assert set(before) >= {piece.name for piece in (*exp, *linear)}
+    assert len({piece.name for piece in (*exp, *linear)}) == 1 + 2 * 2
+    spec = digits(folder, copies=2, noise=0.1) | {"samples": [70], "seeds": 3}
+    assert nstar.run(spec).status.trials.done == 6
+    assert stored(load_settings().home) == before
+
+
+@pytest.mark.parametrize("n", [40, 1100])
+def test_the_model_behind_a_row_takes_images(sweep, n):
+    row = {"arm": "exp", "n": n, "seed": 1}
+    data, model = sweep.data(**row), sweep.model(**row)
+    error = np.mean(model.predict(data.x_test).argmax(axis=1) != data.y_test)
+    assert [error] == list(sweep.trials.query("arm == 'exp' and n == @n and seed == 1").test_error)
+
+
+def test_a_worker_that_is_sent_no_pieces_computes_the_same(sweep, folder, monkeypatch):
+    own = recipe(digits(folder, copies=2), folder, monkeypatch)
+    (record,) = jobs.run_job(Job(recipe=own, trials=((1100, 0),)))
+    row = sweep.trials.query("arm == 'exp' and n == 1100 and seed == 0").iloc[0]
+    assert record.param_norm == pytest.approx(row.param_norm, rel=1e-4)
+
+
+def test_anchors_come_from_no_seeds_test_images(tmp_path, monkeypatch):
+    own = recipe(digits(tmp_path, test_rows=200), tmp_path, monkeypatch)
+    untested = image_source(own).untested_rows()
+    assert len(untested) > 500
+    assert not any(np.isin(image_source(own, s).test_rows, untested).any() for s in range(20))
+
+
+def test_scaled_pixels_have_anchors_from_each_seed_and_no_pieces(tmp_path, monkeypatch):
+    own = recipe(digits(tmp_path, standardize=True), tmp_path, monkeypatch)
+    (record,) = jobs.run_job(Job(recipe=own, trials=((600, 0),)))
+    assert not pieces(own)
+    assert record.test_error < 0.2
+
+
+def test_anchors_are_given_for_each_layer(tmp_path):
+    spec = digits(tmp_path) | {"arms": {"a": arm("exp", anchors=[8])}}
+    with pytest.raises(nstar.SpecError, match="a number for each of the 2 layers"):
+        nstar.run(spec)
+
+
+def test_pruning_spares_what_an_unfinished_sweep_needs(sweep, tmp_path):
+    folder = PieceFolder(load_settings().model_copy(update={"home": tmp_path}))
+    needed = pieces(sweep.spec.recipe("linear", 64))
+    for name in ("0" * 32, *(piece.name for piece in needed)):
+        folder.put(name, b"four")
+    assert folder.prune([sweep.spec]) == 4
+    assert all(map(folder.has, needed))
+    assert "of features" in small.nstar("prune", home=tmp_path).stdout
+    assert not stored(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variables", [{}, {"RAY_ADDRESS": "local"}], ids=["local", "ray"])
+def test_a_killed_run_gives_the_same_table_and_makes_no_piece_twice(tmp_path, variables):
+    spec = digits(tmp_path, copies=20)
+    spec["task"]["file"] = "digits.npz"
+    (path := tmp_path / "spec.yaml").write_text(dump_document(spec))
+    calm, home = tmp_path / "calm", tmp_path / "home"
+    command, env = [NSTAR, "run", path], environment(home, **variables)
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as run:
+        while len(stored(home)) < 6 and run.poll() is None:
+            time.sleep(0.005)
+        run.kill()
+    finished = stored(home)
+    for each, own in ((home, variables), (calm, {})):
+        done = small.nstar("run", path, "--out", each / "out", home=each, **own)
+        assert done.returncode == 0, done.stderr
+    assert 6 <= len(finished) < len(stored(home)) == len(stored(calm))
+    assert finished.items() <= stored(home).items()
+    killed, whole = (pd.read_csv(each / "out" / "trials.csv")[MEASURED] for each in (home, calm))
+    assert killed.equals(whole)

@@ -11,7 +11,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from sqlalchemy import MetaData, inspect, text
+from sqlalchemy import MetaData, TextClause, inspect, text
 
 from nstar.errors import InputError, UnavailableError
 from nstar.settings import Settings
@@ -26,11 +26,16 @@ from tests.support.stored import spec_of
 RELEASES = sorted((Path(__file__).parent / "releases").glob("*.db.gz"))
 
 
+def spelled(part):
+    """The condition of a partial index is an object, whose text is what counts."""
+    return json.dumps(part, default=lambda x: x.text if isinstance(x, TextClause) else repr(x))
+
+
 def described(connection):
     inspector = inspect(connection)
     parts = ("columns", "pk_constraint", "foreign_keys", "indexes", "check_constraints")
     return {
-        (table, part): sorted(map(repr, found)) if isinstance(found, list) else found
+        (table, part): sorted(map(spelled, found)) if isinstance(found, list) else found
         for table in inspector.get_table_names()
         for part in (*parts, "unique_constraints")
         for found in [getattr(inspector, f"get_{part}")(table)]

@@ -119,6 +119,7 @@ def test_a_revoked_token_ends_at_once_and_a_new_one_has_the_same_sweeps(shared, 
     assert token not in shared.command.log + shared.get("/v1/tokens").text
 
 
+@pytest.mark.slow
 def test_the_first_token_closes_an_open_service_until_all_are_cleared(start_api):
     with start_api() as http:
 

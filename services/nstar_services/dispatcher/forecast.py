@@ -14,7 +14,7 @@ from typing import NamedTuple
 from nstar.trials import Job
 from nstar_services.dispatcher.assignments import Assignment
 from nstar_services.dispatcher.curve import ActiveCurve
-from nstar_services.dispatcher.pace import Pace
+from nstar_services.dispatcher.pace import Pace, pooled
 from nstar_services.dispatcher.sweep import ActiveSweep
 from nstar_services.store.updates import Header
 
@@ -68,13 +68,20 @@ def ends(works: Sequence[Work], workers: int) -> dict[str, float]:
 
 
 def _paces(curves: Sequence[ActiveCurve]) -> dict[ActiveCurve, float]:
-    """A curve that has yet to run is taken to be like the rest of its arm, or else its sweep."""
-    arms: defaultdict[str, Pace] = defaultdict(Pace)
+    """Until its second job, a curve is taken to be like the rest of its arm, or of its sweep."""
+    arms: defaultdict[str, list[Pace]] = defaultdict(list)
     for curve in curves:
-        arms[curve.arm] += curve.mean_pace
-    anywhere = sum(arms.values(), Pace()).ratio
+        arms[curve.arm].append(curve.mean_pace)
+    every = [curve.mean_pace for curve in curves]
+    anywhere = pooled(every, jobs=2) or pooled(every, jobs=1)
+    warm = {arm: pooled(paces, jobs=2) for arm, paces in arms.items()}
+    cold = {arm: pooled(paces, jobs=1) or anywhere for arm, paces in arms.items()}
     return {
-        curve: curve.mean_pace.ratio or arms[curve.arm].ratio or anywhere or curve.seconds(1.0)
+        curve: pooled([curve.mean_pace], jobs=2)
+        or warm[curve.arm]
+        or pooled([curve.mean_pace], jobs=1)
+        or cold[curve.arm]
+        or curve.seconds(1.0)
         for curve in curves
     }
 

@@ -1,5 +1,6 @@
 """How fast trials have turned out to be, against their models' own estimates."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 MEMORY = 0.9
@@ -19,11 +20,8 @@ class Pace:
         self.estimate = kept * self.estimate + estimate
         self.jobs += 1
 
-    def __add__(self, other: "Pace") -> "Pace":
-        return Pace(
-            self.seconds + other.seconds, self.estimate + other.estimate, self.jobs + other.jobs
-        )
 
-    @property
-    def ratio(self) -> float | None:
-        return self.seconds / self.estimate if self.jobs else None
+def pooled(paces: Iterable[Pace], *, jobs: int) -> float | None:
+    """Seconds for each estimated second, over those that have had at least so many jobs."""
+    timed = [pace for pace in paces if pace.jobs >= jobs]
+    return sum(p.seconds for p in timed) / sum(p.estimate for p in timed) if timed else None

@@ -4,6 +4,8 @@ import pytest
 from pydantic import SecretStr
 
 from nstar.errors import ConflictError
+from nstar.progress import follow
+from nstar.report.text import as_text, status_view, sweeps_view
 from nstar.settings import Settings
 from nstar_services import intake
 from nstar_services.store import Caller, Store
@@ -37,3 +39,13 @@ def test_a_run_is_its_token_holders_and_takes_up_nobody_elses(store, settings):
     token = store.add_token("ada").token
     first, other, again = run(token), run(None), run(token)
     assert (first.owner, other.owner, again.id) == ("ada", "operator", first.id)
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(0, "1 s"), (200, "3.3 min"), (10**6, "12 days")])
+def test_the_time_left_is_shown_wherever_a_sweep_is(settings, capsys, seconds, words):
+    with Store.open(settings) as store:
+        status = store.submit(spec_of()).model_copy(update={"seconds_left": seconds})
+    follow([status], lambda: None)
+    assert f"about {words} left" in capsys.readouterr().err
+    assert f"about {words} left" in as_text(status_view(status))
+    assert f" {words} " in as_text(sweeps_view([status]))

@@ -269,7 +269,7 @@ class WorkerPool:
             return void
         slot.job_ended()
         task.sweep.tell(diagnosis.notices())
-        reply: WorkerReply | None = report.reply and pickle.loads(report.reply)
+        reply: WorkerReply | None = pickle.loads(report.reply) if report.reply else None
         if reply and reply.error is None:
             return [(task, _without_rest(reply, report))]
         endings: list[Ending] = [(task, diagnosis.error(reply) if reply else diagnosis.loss())]
@@ -344,10 +344,11 @@ class WorkerPool:
         """Only the task that was running can be to blame."""
         self.slots.remove(slot)
         slot.handle.stop()
+        running = [task for task, _ in slot.tasks]
         return [
-            (task, failure if failure and not index else _BLAMELESS)
-            for index, (task, _) in enumerate(slot.tasks)
-        ] + [(task, _BLAMELESS) for task in slot.suspended]
+            (task, failure if failure and task in running[:1] else _BLAMELESS)
+            for task in [*running, *slot.suspended]
+        ]
 
 
 def _unwanted(task: Assignment) -> bool:

@@ -101,7 +101,7 @@ def _users_variables() -> Iterator[tuple[str, object]]:
 
 def _size(root: object) -> int:
     """The bytes that it reaches, not by way of code. Very many objects count as a leak."""
-    total, seen = 0, set()
+    total, seen = 0, set[int]()
     left: list[Any] = [root]
     while left and len(seen) < _MOST_OBJECTS:
         each = left.pop()

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from io import FileIO
 from multiprocessing import Pipe
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -127,7 +127,8 @@ class WorkerProcess:
         self._lifeline.send(preload)
         self._tap = sink and Tap(sink)
         with ExitStack() as ours:
-            ends = [requests, lifeline, stacks, *([self._tap.writing_end] if self._tap else [])]
+            ends: list[Connection | FileIO] = [requests, lifeline, stacks]
+            ends += [self._tap.writing_end] if self._tap else []
             parent.fork([ours.enter_context(closing(end)).fileno() for end in ends])
 
     def died_idle(self) -> bool:

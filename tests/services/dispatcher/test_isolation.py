@@ -47,20 +47,24 @@ def test_an_arm_that_changes_globals_changes_no_other_arm(lab, tmp_path):
 
 
 def test_each_arm_keeps_a_process_of_its_own_and_only_a_few_are_kept(lab, probe):
-    def pids(count):
+    def spec(count, **changes):
         arms = {f"{count}-{i}": probe.spec(f"{count}-{i}")["arms"]["probe"] for i in range(count)}
-        assert lab.run(probe.spec(arms=arms)).state == "succeeded"
-        return [{fit["pid"] for fit in probe.fits(tag=label)} for label in arms]
+        return probe.spec(arms=arms, **changes)
 
+    def pids(count):
+        return [{fit["pid"] for fit in probe.fits(tag=f"{count}-{i}")} for i in range(count)]
+
+    assert lab.run(spec(2)).state == "succeeded"
     assert [len(own) for own in pids(2)] == [1, 1]
-    many = pids(WARM_PER_CPU + 2)
-    assert len(set().union(*many)) == sum(map(len, many))
+    until(lambda: not any(map(psutil.pid_exists, set().union(*pids(2)))), what="their release")
 
-    arms = {str(i): probe.spec(str(i))["arms"]["probe"] for i in range(WARM_PER_CPU + 2)}
-    probe.tell("hang-n100")  # the smaller n comes last
-    lab.submit(probe.spec(arms=arms, dims=[8], seeds=1, root_seed=1))
-    until(lambda: len(probe.fits(n=100)) > 6 * (WARM_PER_CPU + 4))
-    assert len(lab.command.find("worker")) <= WARM_PER_CPU
+    probe.tell("hang")
+    sweep = lab.submit(spec(count := WARM_PER_CPU + 2, dims=[8], seeds=1))
+    until(lambda: any(pids(count)))  # by when each arm has been examined
+    assert len(lab.command.find("worker")) == WARM_PER_CPU
+    probe.withdraw("hang")
+    assert lab.wait(sweep).state == "succeeded"
+    assert len(set().union(*pids(count))) == sum(map(len, pids(count))) >= count
 
 
 def test_what_a_worker_forks_ends_with_it(lab, probe):
@@ -76,7 +80,10 @@ def test_what_a_worker_forks_ends_with_it(lab, probe):
 
 
 def test_a_warm_parent_that_is_killed_costs_no_trial(lab, probe):
-    lab.run(probe.spec("before"))
+    probe.tell("hang")
+    before = lab.submit(probe.spec("before"))
     psutil.Process(probe.first_fit()["pid"]).parent().parent().kill()
+    probe.withdraw("hang")
+    assert lab.wait(before).state == "succeeded"
     status = lab.run(probe.spec("after"))
     assert (status.state, status.faults, len(probe.fits(tag="after"))) == ("succeeded", (), 12)

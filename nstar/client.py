@@ -102,8 +102,9 @@ class Client:
         owner: str | None = None,
     ) -> SweepPage:
         query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})
-        query |= {} if owner is None else {"owner": owner}
-        return SweepPage.model_validate_json(self._call("GET", "/v1/sweeps", params=query).content)
+        whose = {} if owner is None else {"owner": owner}
+        reply = self._call("GET", "/v1/sweeps", params={**query, **whose})
+        return SweepPage.model_validate_json(reply.content)
 
     def status(self, sweep_id: str) -> Status:
         return Status.model_validate_json(self._sweep("GET", sweep_id).content)

@@ -45,7 +45,7 @@ def _by_priority(works: Iterable[Work]) -> dict[str, float]:
     levels: defaultdict[int, list[Work]] = defaultdict(list)
     for work in works:
         levels[work.header.priority].append(work)
-    totals, before = {}, 0.0
+    totals, before = dict[str, float](), 0.0
     for _, level in sorted(levels.items(), reverse=True):
         equals = _Equals(work.seconds for work in level)
         totals |= {work.header.id: before + equals.total_when(work.seconds) for work in level}

@@ -205,7 +205,7 @@ class Scheduler:
         for sweep in unserved:
             if +sweep.pending or sweep.unexamined():
                 kinds[min(+sweep.pending, default=0.0)].append(sweep)
-        reasons = {}
+        reasons: dict[ActiveSweep, str] = {}
         for gpus, waiting in kinds.items():
             busy = (s for s in self._pool.slots if s.tasks and bool(s.gpus) == bool(gpus))
             holders = {slot.tasks[0][0].sweep for slot in busy}

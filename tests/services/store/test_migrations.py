@@ -98,6 +98,17 @@ def test_every_earlier_release_database_opens(store, release, tmp_path):
             assert_reads_as(release, opened)
 
 
+@pytest.mark.parametrize(("priority", "urgent"), [(100, False), (2**31 - 1, True)])
+def test_stored_sweeps_are_the_operators_and_keep_their_place(
+    first_release, settings, priority, urgent
+):
+    with first_release.begin(write=True) as connection:
+        connection.execute(text("UPDATE nstar_sweeps SET priority = :p"), {"p": priority})
+    with Store.open(settings) as store:
+        headers = Queue(store.database, "reader").unended()
+    assert {(h.owner, h.priority, h.urgent) for h in headers} == {("operator", priority, urgent)}
+
+
 def test_stored_engines_that_are_gone_become_module(first_release, settings):
     """Only a GPU settles on `triton`, so the stored rows are edited to look so."""
     placement = {"gpus": [1.0] * 3, "engines": {"0/8/1": ["cuda", "triton"]}}

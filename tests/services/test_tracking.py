@@ -395,16 +395,17 @@ def _experiment_of(mlflow, sweep_id):
 def test_a_colleagues_experiment_of_the_same_name_is_left_alone(
     lab, mlflow, proxy, tmp_path, monkeypatch, obstacle
 ):
+    name = f"theirs-{obstacle}"
     (file := tmp_path / "file").touch()
     places = {"elsewhere": tmp_path / "on their machine", "unwritable": file}
     place = {"artifact_location": places[obstacle].as_uri()} if obstacle in places else {}
-    theirs = mlflow.post("experiments/create", name=obstacle, **place)["experiment_id"]
+    theirs = mlflow.post("experiments/create", name=name, **place)["experiment_id"]
     if obstacle == "deleted":
         mlflow.post("experiments/delete", experiment_id=theirs)
     before = mlflow.get("experiments/get", experiment_id=theirs)
 
     def answer(path, body):
-        hidden = path.endswith("experiment_name=hidden")
+        hidden = path.endswith("experiment_name=theirs-hidden")
         creates = path.endswith("runs/create") and json.loads(body)["experiment_id"] == theirs
         if hidden or (creates and obstacle == "read-only"):
             return 403, {"error_code": "PERMISSION_DENIED", "message": "Permission denied"}
@@ -412,10 +413,10 @@ def test_a_colleagues_experiment_of_the_same_name_is_left_alone(
 
     monkeypatch.setattr(proxy, "answer", answer)
     for _ in range(1 + (obstacle == "unwritable")):
-        results = lab.exported(sweep_id := lab.run(name=obstacle, dims=[8]))
+        results = lab.exported(sweep_id := lab.run(name=name, dims=[8]))
         runs = mlflow.assert_shows(sweep_id, results, view="ACTIVE_ONLY")
         assert json.loads(mlflow.artifact(runs[None, None], "results.json")) == results
-        assert _experiment_of(mlflow, sweep_id) == f"{obstacle} (ada)"
+        assert _experiment_of(mlflow, sweep_id) == f"{name} (ada)"
         assert runs[None, None]["run_id"] in lab.store.status(sweep_id).links.mlflow
     assert mlflow.runs(sweep_id).keys() == runs.keys()  # the last made none in the other
     assert mlflow.get("experiments/get", experiment_id=theirs) == before
@@ -428,6 +429,7 @@ def test_an_experiment_that_others_made_is_shared_where_that_works(lab, mlflow):
     assert _experiment_of(mlflow, sweep_id) == "ours together"
 
 
+@pytest.mark.slow
 def test_on_databricks_an_experiment_is_a_path_in_the_users_folder(tmp_path, mlflow):
     """The stand-in knows its user, and takes only paths whose folder exists."""
 

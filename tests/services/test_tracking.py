@@ -162,6 +162,7 @@ def test_a_sweep_becomes_three_levels_of_runs(lab, mlflow):
         assert warning["code"] in sweep["tags"]["mlflow.note.content"]
     assert mlflow.history(at_16, "norm_layer_1") == [(n, n / 7) for n in SIZES]
     assert at_16["tags"]["nstar.trace_n"] == "64"
+    assert {run["tags"]["nstar.owner"] for run in (sweep, arm, at_16)} == {"operator"}
     assert mlflow.history(at_16, "trace/loss") == [(1, 2.0), (10, 0.5)]
     assert mlflow.artifact(at_16, "trace.csv").splitlines()[-1] == b"64,2,10,0.5,3.0"
 

@@ -26,7 +26,7 @@ COST_RATIO = 1.2
 """More is not flat. CPU times on a shared machine vary by nearly as much."""
 MEMORY_RATIO, SLACK_MEGABYTES = 1.05, 10
 """Nor is more than this, in any part or in all."""
-REST_SECONDS = 3
+REST_SECONDS = 2
 PLUGIN = """
 import nstar
 
@@ -45,6 +45,10 @@ class Sample(NamedTuple):
     stored: int
     microseconds: Counter[str]
     """Of CPU time for a trial, by part."""
+    lasted: float
+    """Microseconds of wall time for a trial."""
+    idle: Counter[str]
+    """The share of a core that each part took afterwards, with nothing to do."""
     megabytes: Counter[str]
     """At rest, afterwards."""
     peak: float
@@ -66,7 +70,7 @@ def _spec(trials: int, number: int) -> dict[str, Any]:
 
 def _sweep(service: Service, trials: int, number: int) -> Sample:
     root = service.command.process.pid
-    before = usage.cpu_seconds(root)
+    before, started = usage.cpu_seconds(root), time.monotonic()
     with usage.peaks(root) as peaks:
         sweep = service.submit(_spec(trials, number))
         while (status := service.status(sweep))["state"] not in ENDED or status["mlflow_backlog"]:
@@ -78,19 +82,37 @@ def _sweep(service: Service, trials: int, number: int) -> Sample:
         for route in ("/v1/sweeps", "/metrics"):
             service.http.get(route).raise_for_status()
     time.sleep(REST_SECONDS)
-    used = usage.cpu_seconds(root) - before
-    each = Counter({part: 1e6 * seconds / trials for part, seconds in used.items()})
-    return Sample(number * trials, each, usage.megabytes(root), max(peaks))
+    after, ended = usage.cpu_seconds(root), time.monotonic()
+    time.sleep(REST_SECONDS)
+    idle = _times(usage.cpu_seconds(root) - after, 1 / (time.monotonic() - ended))
+    each, lasted = _times(after - before, 1e6 / trials), (ended - started) * 1e6 / trials
+    return Sample(number * trials, each, lasted, idle, usage.megabytes(root), max(peaks))
 
 
-def _cheapest(samples: Sequence[Sample]) -> Counter[str]:
-    """Other load only ever adds to a CPU time."""
-    return min((sample.microseconds for sample in samples), key=Counter.total)
+def _times(values: Counter[str], factor: float) -> Counter[str]:
+    return Counter({part: value * factor for part, value in values.items()})
+
+
+def _medians(values: Sequence[Counter[str]]) -> Counter[str]:
+    """Other load now and then slows a sweep, or keeps a part from coming to rest."""
+    return Counter({part: median(each[part] for each in values) for part in usage.PARTS})
+
+
+def _less_waiting(samples: Sequence[Sample]) -> list[Sample]:
+    """A service polls while it waits for a busy machine, which is no cost of a trial.
+
+    The rate is that of the young service, so polls that get dearer still count.
+    """
+    idle = _medians([sample.idle for sample in samples[: len(samples) // 5]])
+    return [s._replace(microseconds=s.microseconds - _times(idle, s.lasted)) for s in samples]
+
+
+def _cost(samples: Sequence[Sample]) -> Counter[str]:
+    return _medians([sample.microseconds for sample in samples])
 
 
 def _at_rest(samples: Sequence[Sample]) -> Counter[str]:
-    """Medians, as on a busy machine a part may not have come to rest yet."""
-    return Counter({part: median(s.megabytes[part] for s in samples) for part in usage.PARTS})
+    return _medians([sample.megabytes for sample in samples])
 
 
 def faults(samples: Sequence[Sample]) -> list[str]:
@@ -98,7 +120,7 @@ def faults(samples: Sequence[Sample]) -> list[str]:
     tenth = len(samples) // 10
     early, late = samples[tenth : 2 * tenth], samples[-tenth:]
     found = []
-    if (ratio := _cheapest(late).total() / _cheapest(early).total()) > COST_RATIO:
+    if (ratio := _cost(late).total() / _cost(early).total()) > COST_RATIO:
         found.append(f"A trial costs {ratio:.2f} times what it did.")
     first, last = _at_rest(samples[tenth - 1 : 2 * tenth - 1]), _at_rest(late)
     sizes = {part: (first[part], last[part]) for part in usage.PARTS}
@@ -140,14 +162,18 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(row, _row("us", sample.microseconds), file=sys.stderr, flush=True)
             stored = Path(folder, "home", "nstar.db").stat().st_size / samples[-1].stored
 
-    tenth = len(samples) // 10
+    samples, tenth = _less_waiting(samples), len(samples) // 10
     print(_table("MB at rest, after trials", *usage.PARTS, "All", "Peak"))
     for sample in (samples[0], samples[tenth - 1], samples[5 * tenth - 1], samples[-1]):
         print(_row(f"{sample.stored:,}", sample.megabytes, sample.peak))
     print(_table("CPU microseconds a trial, up to", *usage.PARTS, "All"))
     for window in (samples[tenth : 2 * tenth], samples[4 * tenth : 5 * tenth], samples[-tenth:]):
-        print(_row(f"{window[-1].stored:,}", _cheapest(window)))
-    print(f"\nA trial takes {stored:.0f} bytes of the database.")
+        print(_row(f"{window[-1].stored:,}", _cost(window)))
+    idle = [_medians([s.idle for s in own]).total() for own in (samples[:tenth], samples[-tenth:])]
+    print(
+        f"\nThat leaves out polling, which took {idle[0]:.0%} of a core, and at last {idle[1]:.0%}."
+    )
+    print(f"A trial takes {stored:.0f} bytes of the database.")
     print("\n".join(found := faults(samples)) or "Both are flat.")
     return int(bool(found))
 

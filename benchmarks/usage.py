@@ -19,26 +19,23 @@ _MODULES = {
 }
 
 
-def parts(
-    process: psutil.Process, above: str = "Supervisor"
-) -> Iterator[tuple[str, psutil.Process]]:
+def parts(root: int) -> Iterator[tuple[str, psutil.Process]]:
     """The process and its descendants, each with the part that it belongs to."""
-    words: list[str] = []
-    with suppress(psutil.Error):
-        words = process.cmdline()
-    part = next((_MODULES[word] for word in words if word in _MODULES), above)
-    if above == "Dispatcher" and words and "/ray/" in words[0]:
-        part = "Ray"
-    yield part, process
-    with suppress(psutil.Error):
-        for child in process.children():
-            yield from parts(child, part)
+    found: dict[int, str] = {}
+    for process in [top := psutil.Process(root), *top.children(recursive=True)]:  # parents first
+        with suppress(psutil.Error):
+            words, above = process.cmdline(), found.get(process.ppid(), "Supervisor")
+            part = next((_MODULES[word] for word in words if word in _MODULES), above)
+            if above == "Dispatcher" and words and "/ray/" in words[0]:
+                part = "Ray"
+            found[process.pid] = part
+            yield part, process
 
 
 def cpu_seconds(root: int) -> Counter[str]:
     """A process that has ended counts for its parent."""
     used: Counter[str] = Counter()
-    for part, process in parts(psutil.Process(root)):
+    for part, process in parts(root):
         with suppress(psutil.Error):
             used[part] += sum(process.cpu_times()[:4])
     return used
@@ -47,7 +44,7 @@ def cpu_seconds(root: int) -> Counter[str]:
 def megabytes(root: int) -> Counter[str]:
     """Memory that is no file's, of which a page that processes share counts once."""
     held: Counter[str] = Counter()
-    for part, process in parts(psutil.Process(root)):
+    for part, process in parts(root):
         with suppress(OSError):
             summary = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
             sizes = re.findall(r"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+) kB", summary, re.MULTILINE)

@@ -82,7 +82,7 @@ class Vandal(Mean):
         np.linalg.solve = np.linalg.lstsq = np.linalg.eigh = None
         os.environ["WIDTH"] = "1"
         os.chdir(tempfile.gettempdir())
-        time.sleep(0.05)
+        time.sleep(0.5)  # so that its sweep outlasts a small one, even on a busy machine
 
 
 @nstar.model("litterer")

@@ -118,7 +118,7 @@ def unpack(archive: IO[bytes], into: Path | None = None) -> str:
                     if into:
                         (into / parent).mkdir(parents=True, exist_ok=True)
                 archive.seek(member.offset_data)
-                digests[name] = _copy(archive, member.size, into and f"{into}/{name}")
+                digests[name] = _copy(archive, member.size, f"{into}/{name}" if into else None)
     except InputError:
         raise
     except (tarfile.TarError, ValueError, RecursionError) as error:

@@ -16,6 +16,7 @@ from nstar.estimates import AtX, BaseResults, Censoring, Estimate
 from nstar.plans import Plan
 from nstar.report import wording
 from nstar.status import OPERATOR, ArmEngine, Fault, Person, Status
+from nstar.uploads import StoredFile
 
 MOST_COMPARISONS = 15
 _CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], "?")
@@ -300,6 +301,15 @@ def duration(seconds: float) -> str:
     return (
         f"{seconds:.0f} s" if seconds < 120 else str(timedelta(seconds=round(min(seconds, 1e12))))
     )
+
+
+def files_view(files: Iterable[StoredFile]) -> RenderableType:
+    def row(file: StoredFile) -> tuple[str, ...]:
+        size = ByteSize(file.size).human_readable(separator=" ")
+        stored = f"{file.stored_at.astimezone():%Y-%m-%d %H:%M}"
+        return file.name + "/" * file.folder, size, file.sha256[:12], stored
+
+    return _table("name", ">size", "sha256", "stored", rows=map(row, files))
 
 
 def plan_view(plan: Plan) -> RenderableType:

@@ -24,8 +24,8 @@ def local_files(spec: object, source: bytes, settings: Settings) -> dict[str, Pa
     for path, task in _tasks(document):
         kind, name = task.get("kind"), task.get("file")
         if isinstance(kind, str) and kind in _TAKES_FOLDERS and type(name) in (str, int):
+            places, name = Places.around(spec, settings), str(name)
             try:
-                places, name = Places.around(spec, settings), str(name)
                 if file := places.look(name, allow_folder=_TAKES_FOLDERS[kind]):
                     found[name] = file
             except InputError as error:

@@ -13,13 +13,13 @@ from nstar.data import folders
 from nstar.data.files import check_size
 from nstar.errors import InputError, NotFoundError, UnavailableError
 from nstar.settings import Settings
+from nstar.status import person_name
 from nstar.uploads import FilePage, StoredFile, upload_name
 from nstar_api.errors import responses
 from nstar_api.identity import TheCaller
 from nstar_api.inputs import Offset, TheSettings, TheStore
 from nstar_services import disk
 from nstar_services.store import Caller, Store
-from nstar_services.store.people import person_name
 
 _DIGEST = "^[0-9a-f]{64}$"
 _BODY = {
@@ -127,7 +127,7 @@ async def _received(
     check_size(
         name, stated := int(request.headers.get("content-length", 0)), settings.max_file_bytes
     )
-    if sha256 and await run_in_threadpool(store.content, sha256, sender=caller.name):
+    if sha256 and await run_in_threadpool(partial(store.content, sha256, sender=caller.name)):
         return sha256
     try:
         settings.file_cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -153,7 +153,7 @@ def _stored(
 ) -> str:
     size = spool.tell()
     spool.seek(0)
-    sha256 = folders.unpack(spool) if folder else hashlib.file_digest(spool, "sha256").hexdigest()  # type: ignore[arg-type]
+    sha256 = folders.unpack(spool) if folder else hashlib.file_digest(spool, "sha256").hexdigest()  # type: ignore[call-overload]
     if expected not in (None, sha256):
         raise InputError(f"What came has the SHA-256 {sha256}. Did the file change on its way?")
     spool.seek(0)

@@ -27,12 +27,13 @@ class Workshop:
 
     def lacking(self, curve: ActiveCurve) -> dict[int, Piece]:
         """By their places among the curve's pieces."""
-        if not (curve.missing and (own := pieces(curve.recipe))):
+        if not curve.missing:
             return {}
         key, lacked = self._lacking.get(curve, ("", {}))
-        places = lacked.items() if key == curve.recipe.key else enumerate(own)
-        lacked = {place: piece for place, piece in places if not self._folder.has(piece)}
-        self._lacking[curve] = curve.recipe.key, lacked
+        if key != curve.recipe.key:
+            own = enumerate(pieces(curve.recipe))
+            lacked = {at: piece for at, piece in own if not self._folder.has(piece)}
+            self._lacking[curve] = curve.recipe.key, lacked
         return lacked
 
     def task(
@@ -70,6 +71,9 @@ class Workshop:
             try:
                 for name, content in outcome.pieces.items():
                     self._folder.put(name, content)
+                    for _, lacked in self._lacking.values():
+                        if making.place in lacked and lacked[making.place].name == name:
+                            del lacked[making.place]
             except OSError as error:
                 return Failure(Cause.ERROR, f"Cannot store features: {error}")
         return outcome

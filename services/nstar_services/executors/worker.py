@@ -59,9 +59,10 @@ def _done(action: str, recipe: Recipe, work: Any, code: Sequence[str]) -> Worker
             return WorkerReply(pieces=jobs.make(work))
         case "run":
             return _run(Job(recipe=recipe, trials=work), code)
-        case "fit":
-            return WorkerReply(pickled=jobs.fit(recipe, *work[0], code=code))
-    return _data(recipe, *work[0], code=code)
+    ((n, seed),) = work
+    if action == "fit":
+        return WorkerReply(pickled=jobs.fit(recipe, n, seed, code))
+    return _data(recipe, n, seed, code)
 
 
 def _failure(error: BaseException) -> WorkerReply:

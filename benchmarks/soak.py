@@ -220,14 +220,14 @@ def disturbed(folder, variables, shares, chance, tally):
     witness, outcomes, numbers = Witness(folder), [], iter(range(1, sys.maxsize))
     for setup, own in shares.items():
         (place := folder / setup).mkdir()
-        (brake := folder / "brake").touch()
+        (brake := folder / "brake").mkdir()  # a file that the spec names would enter the key
         with Rig(place, chance, variables | witness.variables, embedded=setup == "embedded") as rig:
             url = rig.service.env.get("NSTAR_DATABASE_URL")
             with Store.open(Settings(home=rig.service.home, database_url=url)) as store:
                 soak = Soak(rig, store, witness, brake, numbers)
                 for start in range(0, len(own), ROUND):
                     soak.round(own[start : start + ROUND], chance, tally)
-                brake.unlink()
+                brake.rmdir()
                 outcomes += soak.finish()
     _none_repeated(witness)
     witness.committed[next(iter(witness.committed))] = 0

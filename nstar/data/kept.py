@@ -16,8 +16,6 @@ logger = logging.getLogger(__name__)
 
 MOST_BYTES = 8 * 2**30
 """In one folder. Past it, the files that were opened longest ago are deleted."""
-_LOCK_SECONDS = 900
-"""On a file system without locks, one that another host died with is never freed."""
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -34,7 +32,7 @@ def kept(path: Path, make: Callable[[], Arrays]) -> Arrays:
     with ExitStack() as stack:
         with suppress(OSError):  # the lock only saves work
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+            stack.enter_context(FileLock(path.with_suffix(".lock"), fallback_to_soft=False))
         if found := _open(path):
             return found
         made = make()

@@ -60,7 +60,7 @@ def _kept(content: Content, wanted: Sequence[File], folder: Path) -> dict[File, 
     folder.mkdir(exist_ok=True)
     # One for each host that shares the home: its file system may have no locks between them.
     host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
-    with FileLock(folder / f"lock-{host}"):
+    with FileLock(folder / f"lock-{host}", fallback_to_soft=False):
         found = _read(paths)  # whoever held the lock may have drawn them
         if missing := [file for file in wanted if file not in found]:
             found |= _drawn(content, missing)

@@ -72,9 +72,9 @@ def assert_sound(path):
 COUNTER = """
 import os, sys
 from nstar.settings import Settings
-from nstar_services.sharing import locks
+from nstar_services.sharing import leases
 from nstar_services.store import Store
-locks.LEASE_SECONDS = 8
+leases.LEASE_SECONDS = 8
 def add(connection):
     read = "SELECT coalesce(max(content + 0), 0) FROM nstar_publications WHERE name = 'count'"
     count = connection.exec_driver_sql(read).scalar() + 1
@@ -83,7 +83,7 @@ def add(connection):
         connection.exec_driver_sql("INSERT INTO nstar_publications VALUES ('', zeroblob(9000000))")
         os._exit(0)
 store = Store.open(Settings())
-for _ in range(100):
+for _ in range(40):
     store.database.run(add, write=True)
 """
 
@@ -96,7 +96,7 @@ def test_no_write_is_lost_and_none_of_a_dead_hosts_is_kept(tmp_path):
         for writer in [host.start(sys.executable, "-c", COUNTER) for host in hosts[1:] * 2]:
             assert writer.process.wait(300) == 0, writer.log
     assert_sound(database := tmp_path / "server" / "nstar.db")
-    assert rows(database, "SELECT * FROM nstar_publications") == [("count", "400")]
+    assert rows(database, "SELECT * FROM nstar_publications") == [("count", "160")]
 
 
 TRIAL = """

@@ -18,7 +18,7 @@ import pytest
 from nstar.errors import UnavailableError
 from nstar.settings import Settings
 from nstar_services.executors.file_cache import FileCache
-from nstar_services.sharing import locks, mounts
+from nstar_services.sharing import leases, locks, mounts
 from nstar_services.store import Store
 from nstar_services.store.schema import publications
 from nstar_services.supervisor import claims
@@ -77,7 +77,7 @@ def test_a_log_that_a_crash_left_is_taken_in_whole(tmp_path, shared, monkeypatch
 def test_a_writer_that_lost_its_turn_commits_nothing(shared):
     def write(connection):
         connection.execute(publications.insert().values(name="late", content=""))
-        (shared.home / "nstar.db.lease").unlink()  # as another host does, after a long silence
+        shutil.rmtree(shared.home / "nstar.db.lease")  # as another host does, after a long silence
 
     with Store.open(shared) as store:
         with pytest.raises(UnavailableError, match="Another host took over"):
@@ -88,8 +88,8 @@ def test_a_writer_that_lost_its_turn_commits_nothing(shared):
 DIES = """
 import os, socket, sys
 from pathlib import Path
-from nstar_services.sharing import locks
-locks.LEASE_SECONDS, name = 0.5, sys.argv[2]
+from nstar_services.sharing import leases, locks
+leases.LEASE_SECONDS, name = 0.5, sys.argv[2]
 socket.gethostname = lambda: name
 with locks.locked(Path(sys.argv[1])):
     os._exit(0)
@@ -100,7 +100,7 @@ with locks.locked(Path(sys.argv[1])):
 def test_a_lock_outlives_its_holder_only_on_another_host_and_only_for_a_while(
     shared, monkeypatch, elsewhere
 ):
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.5)
     path, host = shared.home / "mark", "node" if elsewhere else socket.gethostname()
     subprocess.run([sys.executable, "-c", DIES, path, host], check=True)
     assert locks.is_locked(path) == elsewhere

@@ -8,19 +8,17 @@ closes the file, and the next reads afresh as it opens it: NFS promises no more 
 import errno
 import fcntl
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nstar.errors import UnavailableError
 from nstar_services import disk
-from nstar_services.sharing.locks import lease
+from nstar_services.sharing.leases import Lease, renew
 from nstar_services.sharing.mounts import MARK
-
-if TYPE_CHECKING:
-    from filelock import SoftFileLease
 
 WAIT_SECONDS = 300
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
@@ -31,20 +29,19 @@ class SharedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-
-    @cached_property
-    def _lease(self) -> "SoftFileLease":
         # In the file's own folder, so that taking it also shows a journal that a crash has left.
-        return lease(self.path, by_thread=True)
+        self._lease, self._thread = Lease(path), threading.local()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """A thread that has the turn may enter again."""
+        own = vars(self._thread)
         with ExitStack() as held:
             try:
-                with disk.writing(self.path.parent):
-                    nested = self._lease.is_locked
-                    held.enter_context(self._lease.acquire(WAIT_SECONDS))
-                if not nested:  # closing the file would end the other connection's locks
+                if not own:
+                    held.callback(own.clear)
+                    with disk.writing(self.path.parent):
+                        own["entry"] = held.enter_context(self._lease.held(WAIT_SECONDS))
                     self._leave_write_ahead_log()
             except TimeoutError:
                 raise UnavailableError(f"The database {self.path} is too busy.") from None
@@ -56,7 +53,7 @@ class SharedFile:
 
     def require_turn(self) -> None:
         """Before a commit: a process that was suspended may have lost its turn meanwhile."""
-        if (owner := self._lease.owner) is None or owner.token != self._lease.token:
+        if not renew(self._thread.entry):
             raise UnavailableError(
                 f"Another host took over the database {self.path} while this process was stopped."
             )

@@ -4,7 +4,8 @@
 `nstar_services.store.queue.Queue`.
 """
 
-from nstar_services.store.health import ServiceStats, Worker, new_holder
+from nstar_services.sharing.holders import new_holder
+from nstar_services.store.health import ServiceStats, Worker
 from nstar_services.store.people import Caller
 from nstar_services.store.store import Store
 

@@ -1,21 +1,16 @@
 """Who is alive: locks that expire, heartbeats, and the figures that come with them."""
 
-import os
-import secrets
-import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
 from sqlalchemy import Connection, Row, bindparam, delete, func, select
 
 from nstar.errors import UnavailableError
 from nstar.status import Component
 from nstar_services import disk
+from nstar_services.sharing.holders import known_dead, new_holder
 from nstar_services.store.database import Now, Transactional, changes, reads, upsert, writes
 from nstar_services.store.schema import heartbeats, leases, locks, sweeps
 
@@ -53,37 +48,10 @@ class ServiceStats:
     gpus: float
 
 
-@cache
-def machine() -> str:
-    """Equal in two processes only if they mean the same thing by a process id."""
-    parts = [socket.gethostname()]
-    with suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text()[:8])
-        parts.append(str(Path("/proc/self/ns/pid").stat().st_ino))
-    return "/".join(parts)
-
-
-def new_holder() -> str:
-    """A name to hold a lock under. On this machine, the lock is free once this process is dead."""
-    return f"{machine()}:{os.getpid()}:{secrets.token_hex(4)}"
-
-
-def _known_dead(holder: str) -> bool:
-    where, _, rest = holder.partition(":")
-    if where != machine():
-        return False
-    try:
-        return psutil.Process(int(rest.partition(":")[0])).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-    except (psutil.AccessDenied, ValueError):
-        return False
-
-
 def take_lock(connection: Connection, name: str, holder: str, seconds: float) -> bool:
     free = (locks.c.holder == holder) | (locks.c.expires_at < Now())
     present = connection.scalar(select(locks.c.holder).where(locks.c.name == name))
-    if present is not None and _known_dead(present):
+    if present is not None and known_dead(present):
         free |= locks.c.holder == present
     values = {"holder": holder, "expires_at": Now() + seconds}
     take = upsert(connection.dialect.name, locks).values(name=name, **values)
@@ -99,7 +67,7 @@ _FRESH = select(heartbeats).where(
 def heartbeat(connection: Connection, component: str) -> Row[Any] | None:
     """What a live process last said of a component."""
     row = connection.execute(_FRESH, {"component": component}).first()
-    return None if row is None or _known_dead(row.process) else row
+    return None if row is None or known_dead(row.process) else row
 
 
 def full_disk(connection: Connection, workers: Row[Any] | None) -> str | None:

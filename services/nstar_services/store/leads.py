@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, delete, exists, literal, select
 
 from nstar.settings import Settings
+from nstar_services.sharing.holders import machine
 from nstar_services.store.database import Now
-from nstar_services.store.health import machine, take_lock
+from nstar_services.store.health import take_lock
 from nstar_services.store.schema import locks
 
 _SERVICE = "dispatcher"

@@ -1,7 +1,7 @@
 """Kill a busy service's processes at random, and check that nothing is lost or done twice.
 
 ``python -m benchmarks.soak`` runs `nstar serve` twice, with half of the kills each: on SQLite and
-the embedded MLflow, and on PostgreSQL and an MLflow server. Kills come in rounds of ten, each with
+the embedded MLflow, and on PostgreSQL and an MLflow server. Kills come in rounds of 15, each with
 a cut of the database and one of MLflow. Then a service that is left alone runs the same sweeps.
 """
 
@@ -33,7 +33,7 @@ OTHERS = ("api", "api", "Ray's other", "reaper", "any", "any")
 DISPATCHING = ("raylet", "gcs_server", "dispatcher", "dispatcher", "supervisor")
 """The first of these ends a round's training, and any more meet the service as it recovers."""
 DECK = (*TRAINING, *EXPORTING, *OTHERS, *DISPATCHING)
-ROUND = 10
+ROUND = 15
 SETUPS = ("embedded", "servers")
 PLUGIN = """
 import os

@@ -85,6 +85,7 @@ class Dataset:
         self._recipe, self._test_samples = recipe, recipe.test_samples
         # The label noise may follow the test set's variance.
         draws = d, recipe.root_seed, seed, recipe.pilot, recipe.reserve, recipe.test_samples
+        self._key: tuple[Hashable, ...]
         self._key = (type(task), task.model_dump_json(), type(self._source), *draws)
         self.most_samples = task.most_pilot_samples() if recipe.pilot else task.most_samples()
         if rows := self._population:

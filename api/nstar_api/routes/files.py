@@ -127,8 +127,10 @@ async def _received(
     check_size(
         name, stated := int(request.headers.get("content-length", 0)), settings.max_file_bytes
     )
-    if sha256 and await run_in_threadpool(partial(store.content, sha256, sender=caller.name)):
-        return sha256
+    if sha256:
+        known = await run_in_threadpool(partial(store.content, sha256, sender=caller.name))
+        if known:
+            return sha256
     try:
         settings.file_cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         disk.require(place := settings.file_cache_folder, stated)  # /tmp may be memory

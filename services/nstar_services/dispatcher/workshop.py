@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from nstar.spec.pieces import Making, Piece, pieces, seconds_of
+from nstar.spec.recipe import Recipe
 from nstar_services.dispatcher.assignments import Assignment, Failure
 from nstar_services.dispatcher.curve import ActiveCurve
 from nstar_services.dispatcher.retries import Cause
@@ -44,7 +45,7 @@ class Workshop:
         ready = [0] if 0 in lacking else lacking
         if not (free := [place for place in ready if lacking[place].work not in self._begun]):
             return None
-        place, together = free[0], {}
+        place, together = free[0], dict[Piece, Recipe]()
         for other in (curve, *beside):
             if (piece := self.lacking(other).get(place)) and piece.work == lacking[place].work:
                 together.setdefault(piece, other.recipe)

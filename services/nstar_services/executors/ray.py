@@ -215,7 +215,8 @@ class RayExecutor(Executor):
             (self._join if self.address else self._start)(quiet)
         finally:
             signal.signal(signal.SIGTERM, handler)  # Ray puts its own in
-        self._actor: Any = ray.remote(concurrency_groups={"output": 1, "files": 4})(_actor_class())
+        threads: dict[str, Any] = {"concurrency_groups": {"output": 1, "files": 4}}
+        self._actor: Any = ray.remote(**threads)(_actor_class())
         self._survey()
         self.connected = True
         for watch in (self._watch_nodes, self._watch_head):  # a survey blocks if the head is gone

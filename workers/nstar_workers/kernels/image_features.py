@@ -78,7 +78,7 @@ class ImageFeatures:
 
 def find_anchors(model: ImageKernel, d: int, x: Tensor, rng: np.random.Generator) -> list[Tensor]:
     """For each layer, the centres of the patches that the layers before it make of these images."""
-    trunk, found = _Trunk(model, d, x.device), []
+    trunk, found = _Trunk(model, d, x.device), list[Tensor]()
     for layer, count, sides in zip(model.layers, model.anchors or (), model.sides(d), strict=False):
         if found:
             trunk.extend(found[-1])

@@ -1,13 +1,13 @@
 """Where a command's words and files go."""
 
 import os
-import secrets
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nstar.atomic import replacing
 from nstar.errors import DiskFullError, InputError, UnavailableError
 from nstar_services import disk
 
@@ -45,14 +45,8 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Each file is replaced whole or not at all."""
     try:
         for name, content in files.items():
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-            try:
-                draft.write_bytes(content)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            with replacing(folder / name, durable=False) as file:
+                file.write(content)
     except OSError as error:
         if disk.is_full(error):
             raise DiskFullError(disk.message(folder, error.strerror or "")) from None

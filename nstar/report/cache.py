@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from nstar.atomic import replacing
 from nstar.report.content import FIGURES, Content, File, Format
 
 MOST_BYTES = 100 * 2**20
@@ -65,8 +66,8 @@ def _kept(content: Content, wanted: Sequence[File], folder: Path) -> dict[File, 
         if missing := [file for file in wanted if file not in found]:
             found |= _drawn(content, missing)
             for file in missing:
-                (draft := folder / f"draft-{host}").write_bytes(found[file] or _NOTHING)
-                draft.replace(paths[file])
+                with replacing(paths[file], durable=False) as draft:
+                    draft.write(found[file] or _NOTHING)
             _trim(folder)
     return found
 

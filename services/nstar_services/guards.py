@@ -10,6 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nstar.atomic import replacing
+
 if TYPE_CHECKING:  # the process of MLflow's client loads no settings
     from nstar.settings import Settings
 
@@ -53,13 +55,10 @@ def _move_dashboard_home(home: Path) -> None:
     No other process may get that HOME, which hides credentials. Ray has no option for one process's
     environment, so this wraps the function that starts them.
     """
-    home.mkdir(parents=True, exist_ok=True)
     config = home / "ray_bootstrap_config.yaml"
     if not config.is_file() or not config.stat().st_size:
-        # Renamed into place, so that Ray never reads it half-written.
-        draft = home / f"config.{os.urandom(4).hex()}"
-        draft.write_text("{}\n")
-        draft.replace(config)
+        with replacing(config) as file:  # Ray takes a half-written one for none
+            file.write(b"{}\n")
     services: Any = import_module("ray._private.services")
     start = services.start_ray_process
 

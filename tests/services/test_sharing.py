@@ -131,7 +131,7 @@ def test_a_data_file_arrives_once_and_stays_while_another_host_may_use_it(shared
     cache, key = FileCache(shared), hashlib.sha256(b"rows").hexdigest()
     with cache.held(key) as path, cache.arrival(key, size=4, folder=False) as draft:
         draft.write(b"rows")
-        with pytest.raises(BlockingIOError):
+        with pytest.raises(TimeoutError):
             cache.arrival(key, size=4, folder=False, wait=False).__enter__()
         cache.trim(0)
         draft.finish()

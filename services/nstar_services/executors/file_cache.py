@@ -11,7 +11,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nstar.data import files, folders
@@ -66,10 +66,10 @@ class FileCache:
     ) -> Iterator["Draft | None"]:
         """The turn to write an entry that this process holds. None if it is there by then.
 
-        Without ``wait``, it raises ``BlockingIOError`` while the turn is another's.
+        Without ``wait``, it raises ``TimeoutError`` while the turn is another's.
         """
         path = self.folder / sha256
-        with self._turn(path.with_suffix(".arriving"), wait=wait):
+        with locks.locked(path.with_suffix(".arriving"), wait=wait):
             if self.has(sha256):
                 yield None
                 return
@@ -85,18 +85,6 @@ class FileCache:
                 yield Draft(path, is_folder=folder)
             finally:
                 self._remove(f"{sha256}.draft*")
-
-    @contextmanager
-    def _turn(self, path: Path, *, wait: bool) -> Iterator[None]:
-        with ExitStack() as turn:
-            if is_shared(self.folder):
-                try:
-                    turn.enter_context(locks.locked(path, wait=wait))
-                except TimeoutError:
-                    raise BlockingIOError from None
-            else:
-                turn.enter_context(_locked(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)))
-            yield
 
     def trim(self, limit: int) -> None:
         """Remove what nobody holds, the longest unused first, until the rest takes ``limit``."""
@@ -151,8 +139,7 @@ class Draft:
 def _locked(path: Path, mode: int) -> Iterator[None]:
     """The kernel frees the lock of a process that dies. Its file may be removed by its holder."""
     while True:
-        with ExitStack() as stack:
-            file = stack.enter_context(path.open("a+"))
+        with path.open("a+") as file:
             try:
                 fcntl.flock(file, mode)
             except BlockingIOError:

@@ -68,7 +68,7 @@ class Receiver:
         arrival = self._cache.arrival(sha256, size=size, folder=folder, wait=False)
         try:
             draft = self._arrivals.setdefault(token, ExitStack()).enter_context(arrival)
-        except BlockingIOError:
+        except TimeoutError:
             return None
         if draft:
             self._drafts[token] = draft

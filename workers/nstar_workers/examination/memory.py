@@ -2,7 +2,6 @@
 
 import hashlib
 import platform
-import secrets
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 import nstar_workers
+from nstar.atomic import replacing
 from nstar.plugins.reads import digest
 from nstar.settings import load_settings
 from nstar.spec.recipe import Recipe
@@ -26,14 +26,9 @@ def recall(recipe: Recipe, kind: type[R]) -> R | None:
 
 
 def remember(recipe: Recipe, findings: BaseModel) -> None:
-    path = _path(recipe)
-    draft = path.with_suffix(f".{secrets.token_hex(4)}")
-    with suppress(OSError):  # they can always be found again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(findings.model_dump_json())
-        draft.replace(path)
-    with suppress(OSError):
-        draft.unlink()  # what a full disk has left of it
+    # They can always be found again.
+    with suppress(OSError), replacing(_path(recipe), durable=False) as file:
+        file.write(findings.model_dump_json().encode())
 
 
 def _path(recipe: Recipe) -> Path:

@@ -3,14 +3,13 @@
 import hashlib
 import logging
 import pickle
-import uuid
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import llvmlite
 
+from nstar.atomic import replacing
 from nstar.plugins.traces import patched
 from nstar.settings import load_settings
 from nstar_workers.engines import steps
@@ -82,12 +81,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content + _seal(path, content))
-        draft.replace(path)
+        with replacing(path, durable=False) as file:
+            file.write(content + _seal(path, content))
     except OSError as error:
         logger.info("Compiled code cannot be kept in %s: %s", path.parent, error)
-        with suppress(OSError):
-            draft.unlink()

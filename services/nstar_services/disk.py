@@ -26,6 +26,7 @@ RESERVE_BYTES = 8 * 2**20
 RESERVE = "nstar.reserve"
 LOOK_SECONDS = 1.0
 """Between two tries for room."""
+_BORROWED_BYTES = 2**16
 _CODES = (errno.ENOSPC, errno.EDQUOT)
 _GOES_ON = "work goes on once there is room"
 _WORDS = (
@@ -115,9 +116,17 @@ def keep_reserve(folder: Path) -> None:
 
 def spend_reserve(folder: Path, *, wholly: bool = False) -> bool:
     """After a write has failed. One half is kept for making room. True if anything was freed."""
-    kept = 0 if wholly else RESERVE_BYTES // 2
+    return _cut_reserve(folder, lambda _: 0 if wholly else RESERVE_BYTES // 2)
+
+
+def borrow_reserve(folder: Path) -> bool:
+    """Free a few blocks, for a lock without which nothing can be read or deleted either."""
+    return _cut_reserve(folder, lambda size: max(0, size - _BORROWED_BYTES))
+
+
+def _cut_reserve(folder: Path, keeping: Callable[[int], int]) -> bool:
     with suppress(OSError):
-        if (folder / RESERVE).stat().st_size > kept:
+        if (size := (folder / RESERVE).stat().st_size) > (kept := keeping(size)):
             os.truncate(folder / RESERVE, kept)
             return True
     return False

@@ -15,8 +15,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from nstar.errors import UnavailableError
+from nstar.errors import DiskFullError, UnavailableError
 from nstar.settings import Settings
+from nstar_services import disk
 from nstar_services.executors.file_cache import FileCache
 from nstar_services.sharing import leases, locks, mounts
 from nstar_services.store import Store
@@ -83,6 +84,32 @@ def test_a_writer_that_lost_its_turn_commits_nothing(shared):
         with pytest.raises(UnavailableError, match="Another host took over"):
             store.database.run(write, write=True)
         assert store.published("late") is None
+
+
+def test_sweeps_can_be_read_and_deleted_when_a_quota_has_no_block_for_the_lock(shared, monkeypatch):
+    with Store.open(shared) as store:
+        sweep = store.submit(spec_of()).id
+    disk.keep_reserve(shared.home)
+    reserve, mkdir = shared.home / disk.RESERVE, os.mkdir
+    disk.spend_reserve(shared.home)  # and that half has been used up too
+    quota = reserve.stat().st_size
+
+    def within_quota(path, *args):
+        if reserve.stat().st_size >= quota and not os.path.isdir(path):  # noqa: PTH112
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        mkdir(path, *args)
+
+    monkeypatch.setattr(os, "mkdir", within_quota)
+    monkeypatch.setattr(disk, "refuses", lambda *args: True)
+    with Store.open(shared) as store:
+        assert "is full" in store.status(sweep).waiting_for
+        assert reserve.stat().st_size > 0.9 * quota  # the rest is for making room
+        store.cancel(sweep)
+        store.delete(sweep)
+        assert store.sweeps().total == 0
+        quota = 0
+        with pytest.raises(DiskFullError):
+            store.sweeps()
 
 
 DIES = """

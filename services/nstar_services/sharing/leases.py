@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from nstar_services import disk
 from nstar_services.sharing.holders import known_dead, new_holder
 from nstar_services.sharing.mounts import MARK
 
@@ -87,6 +88,10 @@ class Lease:
                 draft.rename(self._folder)
                 return True
             return False
+        except OSError as error:  # a folder takes a block, which a full quota refuses
+            if disk.is_full(error) and disk.borrow_reserve(self._folder.parent):
+                return self._try(entry)
+            raise
         finally:
             for left in (draft / entry.name, draft):
                 with suppress(OSError):

@@ -16,6 +16,7 @@ R = TypeVar("R")
 ROWS_AT_A_TIME = 2000
 """So many can be deleted within the reserve."""
 _PAGES_AT_A_TIME = 128
+_READERS_MILLISECONDS = 1000
 _TRIES = 4
 _INCREMENTAL = 2
 
@@ -27,7 +28,7 @@ def making_room(database: Database, step: Callable[[], R]) -> R:
             return step()
         if database.folder:
             disk.spend_reserve(database.folder, wholly=True)
-            _sqlite(database, lambda c: c.execute("PRAGMA wal_checkpoint"))  # to reuse the log
+            _sqlite(database, lambda c: _ask(c, "wal_checkpoint"))  # to reuse the log
         time.sleep(0.1 * attempt)  # another process may be trying how much room there is
     return step()
 
@@ -37,27 +38,42 @@ def give_back(database: Database) -> None:
     if not (folder := database.folder):
         return
 
-    def shrink(connection: sqlite3.Connection) -> None:
-        def ask(name: str) -> Any:
-            return connection.execute(f"PRAGMA {name}").fetchall()[0][0]
-
-        if ask("auto_vacuum") == _INCREMENTAL:
-            for _ in range(0, ask("freelist_count"), _PAGES_AT_A_TIME):
-                ask("wal_checkpoint")
-                connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
-        elif unused := ask("freelist_count"):
-            used = (ask("page_count") - unused) * ask("page_size")
-            # The file of an earlier release can shrink only once it has been written anew.
-            if used < disk_usage(folder).free:
-                connection.executescript(f"PRAGMA auto_vacuum = {_INCREMENTAL}; VACUUM")
+    def shrink(connection: sqlite3.Connection) -> bool:
+        """Whether there is more to do."""
+        if not (unused := _ask(connection, "freelist_count")):
+            return False
+        if _ask(connection, "auto_vacuum") == _INCREMENTAL:
+            _ask(connection, "wal_checkpoint")
+            connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
+            return bool(unused > _PAGES_AT_A_TIME)
+        used = (_ask(connection, "page_count") - unused) * _ask(connection, "page_size")
+        # The file of an earlier release can shrink only once it has been written anew.
+        if used < disk_usage(folder).free:
+            connection.executescript(f"PRAGMA auto_vacuum = {_INCREMENTAL}; VACUUM")
+        return False
 
     if disk.shortage(folder):
         disk.spend_reserve(folder, wholly=True)
-    _sqlite(database, shrink)
-    _sqlite(database, lambda c: c.execute("PRAGMA wal_checkpoint(TRUNCATE)"))
+    while _sqlite(database, shrink):  # between two steps, other hosts get their turn
+        pass
+    _sqlite(database, _empty_log)
 
 
-def _sqlite(database: Database, upkeep: Callable[[sqlite3.Connection], object]) -> None:
+def _empty_log(connection: sqlite3.Connection) -> None:
+    """Nobody can write while this waits for readers, and a backup may read for minutes."""
+    usual = _ask(connection, "busy_timeout")
+    _ask(connection, f"busy_timeout = {_READERS_MILLISECONDS}")
+    try:
+        _ask(connection, "wal_checkpoint(TRUNCATE)")
+    finally:
+        _ask(connection, f"busy_timeout = {usual}")
+
+
+def _ask(connection: sqlite3.Connection, pragma: str) -> Any:
+    return connection.execute(f"PRAGMA {pragma}").fetchall()[0][0]
+
+
+def _sqlite(database: Database, upkeep: Callable[[sqlite3.Connection], R]) -> R | None:
     """Outside any transaction. If it fails, the space is still reused."""
     with (
         suppress(sqlite3.Error, UnavailableError),
@@ -65,4 +81,5 @@ def _sqlite(database: Database, upkeep: Callable[[sqlite3.Connection], object]) 
         closing(database.engine.raw_connection()) as connection,
     ):
         if driver := connection.driver_connection:
-            upkeep(driver)
+            return upkeep(driver)
+    return None

@@ -3,10 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
-from sqlalchemy import func, select, update
+from sqlalchemy import event, func, select, update
 
 from nstar.errors import ConflictError
 from nstar.settings import Settings
+from nstar_services.sharing.mounts import MARK
 from nstar_services.store import Store, schema
 from nstar_services.store.files import Bound
 from tests.support.stored import spec_of
@@ -41,6 +42,29 @@ def test_pruning_takes_only_contents_with_no_name_and_no_sweep(store):
     with pytest.raises(ConflictError, match="pruned"):
         store.submit(spec_of(), files=[Bound(used)])
     assert store.sweeps().total == 0
+
+
+@pytest.mark.parametrize("marks", [[], [MARK]])
+def test_pruning_shrinks_sqlite_s_file_by_many_steps(tmp_path, marks):
+    for mark in marks:
+        (tmp_path / mark).touch()
+    with Store.open(Settings(home=tmp_path, database_url=None)) as store:
+        store.name_file("ada", "a.csv", add(store, bytes(2**22)))
+        store.unname_file("ada", "a.csv")
+        store.prune_files()
+        store.prune()
+        assert sum(path.stat().st_size for path in tmp_path.glob("nstar.db*")) < 2**19
+
+
+def test_a_deletion_does_not_lock_writers_out_for_as_long_as_a_backup_reads(tmp_path):
+    with Store.open(Settings(home=tmp_path, database_url=None)) as store:
+        for_ever = f"PRAGMA busy_timeout = {2**30}"
+        event.listen(store.database.engine, "checkout", lambda c, *_: c.execute(for_ever))
+        sweep = store.submit(spec_of()).id
+        with ThreadPoolExecutor(1) as thread, store.database.begin(write=False) as backup:
+            backup.execute(select(schema.sweeps)).all()
+            store.cancel(sweep)
+            thread.submit(store.delete, sweep).result(timeout=60)
 
 
 def test_a_content_that_breaks_off_leaves_nothing_and_a_killed_one_is_pruned(store):

@@ -99,7 +99,11 @@ def attended(sweep: Admitted, store: Store, settings: Settings) -> Iterator[str]
     """
     folder = settings.home / "attended"
     by = store.caller(settings)
-    files = keep_files(sweep, store, by.name)
+    with ExitStack() as turns:
+        # Or each task of an array job would store a copy, of which all but one are then dropped.
+        for share in sorted({sha256[:2] for sha256 in sweep.on_disk}):
+            turns.enter_context(locked(folder / f"storing-{share}"))
+        files = keep_files(sweep, store, by.name)
     files += [working] if (working := keep_working_folder(sweep, store, settings)) else []
     with ExitStack() as marked:
         with locked(folder / "choosing"):

@@ -191,3 +191,22 @@ def test_a_sweep_keeps_its_file_through_an_edit_a_prune_a_retry_and_a_restore(tm
     path.unlink()
     FileCache(load_settings()).trim(0)
     assert len(calm.data(d=2, n=8).y_train) == 8
+
+
+def test_runs_that_start_together_store_their_file_once(tmp_path, monkeypatch):
+    (path := tmp_path / "rows.csv").write_bytes(rows(1))
+    settings, pieces, reads, again = Settings(home=tmp_path / "home"), files.pieces, [], Event()
+
+    def slowly(path):
+        reads.append(path)
+        again.set() if len(reads) > 1 else again.wait(1)
+        return pieces(path)
+
+    def start(admitted):
+        with intake.attended(admitted, store, settings) as sweep:
+            return sweep
+
+    monkeypatch.setattr(files, "pieces", slowly)
+    with Store.open(settings) as store, ThreadPoolExecutor(3) as threads:
+        list(threads.map(start, [intake.admit_here(table_spec(path), store, settings)] * 3))
+    assert reads == [path]

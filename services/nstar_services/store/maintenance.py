@@ -10,6 +10,7 @@ from sqlalchemy import Connection, delete, exists, func, insert, select, text, t
 from sqlalchemy.exc import IntegrityError
 
 from nstar.errors import ConflictError, InputError, UnavailableError
+from nstar_services import disk
 from nstar_services.store import schema
 from nstar_services.store.database import Database, Transactional, put, sqlite_url, writes
 from nstar_services.store.migrations import migrate, stored_revision
@@ -100,6 +101,11 @@ class Maintenance(Transactional):
                     if (log := Path(f"{path}{suffix}")).exists():
                         shutil.copyfile(log, f"{draft}{suffix}")
             except OSError as error:
+                if disk.is_full(error):
+                    raise UnavailableError(
+                        f"{Path(folder).parent} has no room for a copy of {path}. "
+                        "Set TMPDIR to a folder that has."
+                    ) from error
                 raise InputError(f"Cannot read {path}: {error.strerror}.") from error
             with closing(Database(sqlite_url(draft))) as copy:
                 try:

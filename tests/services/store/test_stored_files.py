@@ -1,11 +1,13 @@
+import errno
 import hashlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
 from sqlalchemy import event, func, select, update
 
-from nstar.errors import ConflictError
+from nstar.errors import ConflictError, UnavailableError
 from nstar.settings import Settings
 from nstar_services.sharing.mounts import MARK
 from nstar_services.store import Store, schema
@@ -122,3 +124,13 @@ def test_files_are_restored_from_a_backup(store, tmp_path, target, request):
         assert restored.named_file("ada", "a.csv") == stored
         assert restored.content(named, sender="ada")
         assert restored.working_folder(sweep) == Bound(folder, "/job")
+
+
+def test_a_restore_says_which_folder_is_too_small_for_its_copy(store, tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    store.backup(tmp_path / "backup.db")
+    monkeypatch.setattr(shutil, "copyfile", refuse)
+    with pytest.raises(UnavailableError, match=r"no room for a copy .* TMPDIR"):
+        store.restore(tmp_path / "backup.db")

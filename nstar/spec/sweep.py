@@ -220,12 +220,11 @@ class SweepSpec(Section):
         firsts = (
             (a, x) for a in self.arms if self.task_of(a) == task for x in self.values_of(a)[:1]
         )
-        return any(
-            self.sections(*first)["training"].has_pilots
-            or self.sections(*first)["model"].has_fixed_anchors(task)
-            or self.checks_effort(*first)
-            for first in firsts
-        )
+        for first in firsts:
+            _, learner, training = self.sections(*first).values()
+            if training.has_pilots or learner.has_fixed_anchors(task) or self.checks_effort(*first):
+                return True
+        return False
 
     def seeds_of(self, effort: float) -> int:
         fewest, most = PILOT_SEEDS

@@ -98,6 +98,8 @@ class Settings(BaseSettings):
     """The largest data file, or folder of them, that a sweep can name or a user can upload."""
     max_trial_memory: ByteSize = ByteSize(8 * 2**30)
     """The most memory that one trial is estimated to need."""
+    max_feature_bytes: ByteSize = ByteSize(32 * 2**30)
+    """The most disk that the stored features of one sweep's image kernels take."""
 
     @field_validator("home", "data_dir", "cache_dir", "file_cache_dir")
     @classmethod

@@ -19,6 +19,7 @@ from nstar.spec.errors import abridged, validated
 from nstar.spec.fields import Scaled
 from nstar.spec.kinds import Plugged
 from nstar.spec.losses import loss_problem
+from nstar.spec.pieces import stored_bytes
 from nstar.spec.recipe import Recipe
 from nstar.spec.sweep import SweepSpec
 from nstar.spec.training import GradientTraining
@@ -88,14 +89,28 @@ def admit(
             cuts.append(notice)
     if problems:
         raise (DataFileError if unusable else SpecError)(abridged(problems))
+    stored = _disk_notices(spec, settings)
     read = (note for task in tasks_of(spec) if task in paths for note in task.notices(paths[task]))
-    return Admitted(spec.model_copy(update={"arms": arms}), (*read, *cuts))
+    return Admitted(spec.model_copy(update={"arms": arms}), (*read, *cuts, *stored))
 
 
 def tasks_of(spec: SweepSpec) -> list[Task]:
     """Each task that an arm has, once, as far as it is sound."""
     each = (known(lambda label: [spec.task_of(label)], label) for label in spec.arms)
     return list({task: None for found in each for task in found})
+
+
+def _disk_notices(spec: SweepSpec, settings: Settings) -> list[str]:
+    """A full disk would stop every sweep, so features past the limit are refused."""
+    size, limit = stored_bytes(spec), settings.max_feature_bytes
+    if size > limit:
+        message = (
+            f"their features would take {_size(size)} of disk; the limit is {_size(limit)} "
+            "(NSTAR_MAX_FEATURE_BYTES). Use more pooling, fewer anchors in the last layer, "
+            "or fewer arms"
+        )
+        raise SpecError([Problem("arms", message)])
+    return [f"Features take {_size(size)} of disk, until `nstar prune`."] if size else []
 
 
 def _count_problems(spec: SweepSpec, settings: Settings) -> Iterator[Problem]:

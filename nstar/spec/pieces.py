@@ -5,11 +5,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from nstar.spec.image_kernels import ImageKernel
 from nstar.spec.kernel_tasks import Images
 from nstar.spec.recipe import Recipe
+from nstar.spec.sweep import SweepSpec
 
 PIECE_NUMBERS = 2**22
 """Features in a piece: 16 MiB, and some seconds of one core."""
@@ -57,13 +58,12 @@ def pieces(recipe: Recipe) -> tuple[Piece, ...]:
 def _pieces(
     task: Images, model: ImageKernel, d: int, root_seed: int, device: str
 ) -> tuple[Piece, ...]:
-    images = task.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OF_THE_IMAGES)
     whole = model.model_dump(mode="json")
     *earlier, last = whole["layers"]
     trunk = whole | {"layers": [*earlier, last["patch"]]}
     draws = [d, root_seed, device, task.numerics, model.numerics]
-    anchors = _hash(images, trunk, draws)
-    costs, total = model.feature_costs(d), (task.rows or 0) + task.own_test_rows
+    anchors = _hash(_images(task), trunk, draws)
+    costs, total = model.feature_costs(d), _count(task)
     step = min(max(PIECE_NUMBERS // costs.features // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS)
     spans = (range(start, min(start + step, total)) for start in range(0, total, step))
     return (
@@ -86,6 +86,26 @@ def seconds_of(wanted: Iterable[Piece]) -> float:
     distinct = set(wanted)
     shared = {piece.work: piece.seconds for piece in distinct}
     return sum(shared.values()) + sum(piece.own_seconds for piece in distinct)
+
+
+def stored_bytes(spec: SweepSpec) -> int:
+    """What the features of a sweep take on disk. It lists no pieces, as they may be countless."""
+    sizes = {}
+    for label, arm in spec.arms.items():
+        for x in spec.values_of(label) if isinstance(arm.model, ImageKernel) else ():
+            (task, model, _), d = spec.resolved(label, x), spec.d_of(label, x)
+            if isinstance(task, Images) and model.has_fixed_anchors(task):
+                name = _hash(_images(task), model.model_dump(mode="json"), d)
+                sizes[name] = 4 * _count(task) * cast(ImageKernel, model).feature_costs(d).features
+    return sum(sizes.values())
+
+
+def _images(task: Images) -> dict[str, Any]:
+    return task.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OF_THE_IMAGES)
+
+
+def _count(task: Images) -> int:
+    return (task.rows or 0) + task.own_test_rows
 
 
 def _hash(*content: Any) -> str:

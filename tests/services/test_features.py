@@ -120,6 +120,20 @@ def test_anchors_are_given_for_each_layer(tmp_path):
         nstar.run(spec)
 
 
+def test_features_that_would_fill_the_disk_are_refused_and_others_are_sized(tmp_path, monkeypatch):
+    monkeypatch.setenv("NSTAR_DATA_DIR", str(tmp_path))
+    spec = digits(tmp_path, file="digits.npz")
+    spec["arms"]["same"] = arm("exp") | {"training": {"ridge": 1}}
+    spec, size = nstar.SweepSpec.model_validate(spec), 2 * 1797 * 96 * 4
+
+    def admitted(limit):
+        return admit(spec, load_settings().model_copy(update={"max_feature_bytes": limit}))
+
+    assert any("take 1.3 MiB of disk" in notice for notice in admitted(size).notices)
+    with pytest.raises(nstar.SpecError, match=r"1\.3 MiB of disk.*NSTAR_MAX_FEATURE_BYTES"):
+        admitted(size - 1)
+
+
 def test_pruning_spares_what_an_unfinished_sweep_needs(sweep, tmp_path):
     folder = PieceFolder(load_settings().model_copy(update={"home": tmp_path}))
     needed = pieces(sweep.spec.recipe("linear", 64))

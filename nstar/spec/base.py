@@ -260,6 +260,10 @@ class Model(KindSection):
         """Whether all seeds share something that it takes from inputs that none is tested on."""
         return False
 
+    def reading_costs(self, d: int, task: Task, inputs: int) -> tuple[float, float]:
+        """The seconds and bytes that so many inputs take on this task, beyond those on any."""
+        return 0.0, 0.0
+
     def centres_target(self) -> bool:
         """Whether a built-in model centres a target in units of its own, besides scaling it."""
         return True

@@ -104,6 +104,14 @@ class ImageKernel(KernelModel):
         # On other tasks, or with pixels that are scaled anew at each n, they follow the seed.
         return bool(self.anchors) and isinstance(task, Images) and task.standardize is not True
 
+    def reading_costs(self, d: int, task: Task, inputs: int) -> tuple[float, float]:
+        if not self.anchors or self.has_fixed_anchors(task):
+            return 0.0, 0.0
+        # Nothing is stored, so the trial makes its features, from inputs that it holds and scales.
+        costs = self.feature_costs(d)
+        seconds = costs.anchor_seconds + inputs * (costs.trunk_seconds + costs.last_seconds)
+        return seconds, 3 * 8 * d * (inputs + ANCHOR_IMAGES)
+
     def disclosures(self) -> tuple[str, ...]:
         return (UNLABELLED,) if self.anchors else ()
 

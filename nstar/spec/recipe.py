@@ -185,11 +185,13 @@ class Recipe:
         """An estimate of one trial's time on one core."""
         if self.findings and (fit := self.findings.fit_seconds):
             return fit[0] + n * fit[1]
-        return self._costs.seconds(self.width, n, self._training, self.test_samples)
+        reading, _ = self.model.reading_costs(self.d, self.task, n + self.test_samples)
+        return reading + self._costs.seconds(self.width, n, self._training, self.test_samples)
 
     def memory_bytes(self, n: int) -> float:
         """An estimate of one trial's peak memory."""
-        return self._costs.memory_bytes(self.width, n, self._training, self.test_samples)
+        _, reading = self.model.reading_costs(self.d, self.task, n + self.test_samples)
+        return reading + self._costs.memory_bytes(self.width, n, self._training, self.test_samples)
 
     def seeds_per_pack(self) -> int:
         """Jobs waste least with a multiple of this many seeds at each n."""

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 import nstar
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
-from nstar.spec.pieces import pieces
+from nstar.spec.pieces import pieces, seconds_of
 from nstar.spec.writing import dump_document
 from nstar.trials import Job
 from nstar_services.pieces import PieceFolder
@@ -112,6 +112,17 @@ def test_scaled_pixels_have_anchors_from_each_seed_and_no_pieces(tmp_path, monke
     (record,) = jobs.run_job(Job(recipe=own, trials=((600, 0),)))
     assert not pieces(own)
     assert record.test_error < 0.2
+
+
+def test_a_trial_that_makes_its_own_features_is_charged_for_them(tmp_path, monkeypatch):
+    reads, makes = (
+        recipe(digits(tmp_path, standardize=scaled), tmp_path, monkeypatch)
+        for scaled in (False, True)
+    )
+    every_image = 1797 - makes.test_samples
+    extra = makes.seconds(every_image) - reads.seconds(every_image)
+    assert extra == pytest.approx(seconds_of(pieces(reads)))
+    assert makes.memory_bytes(1400) - makes.memory_bytes(400) > 1000 * 64 * 8
 
 
 def test_anchors_are_given_for_each_layer(tmp_path):

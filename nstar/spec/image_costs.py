@@ -18,6 +18,7 @@ FEWEST_CHANNELS = 32
 
 class FeatureCosts(NamedTuple):
     features: int
+    anchor_numbers: int
     anchor_seconds: float
     trunk_seconds: float
     """For one image, up to the cosines of its last layer."""
@@ -51,7 +52,8 @@ def feature_costs(layers: list[LayerSize]) -> FeatureCosts:
         filters = (tile + patch - 1) ** 2 * channels * anchors
         maps = BATCH * 3 * (products * channels + pooled * anchors)
         numbers += filters + 7 * anchors**2 + maps + 3 * drawn * width
-    return FeatureCosts(pooled * anchors, finding, image, last, numbers)
+    stored = sum(layer.patch**2 * layer.channels * layer.anchors for layer in layers)
+    return FeatureCosts(pooled * anchors, stored, finding, image, last, numbers)
 
 
 def patches_per_round(anchors: int) -> int:

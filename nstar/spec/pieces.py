@@ -15,6 +15,7 @@ from nstar.spec.sweep import SweepSpec
 PIECE_NUMBERS = 2**22
 """Features in a piece: 16 MiB, and some seconds of one core."""
 FEWEST_ROWS, MOST_ROWS = 32, 2048
+_NPY_HEADER_BYTES = 128
 _NOT_OF_THE_IMAGES = {"file", "noise", "validation_rows"}
 
 
@@ -26,6 +27,8 @@ class Piece:
     """Equal for pieces that share all but their last step, and so are best made together."""
     rows: range | None
     """The file's images whose features it holds. None if it holds the anchors."""
+    least_bytes: int
+    """A shorter file has been cut short."""
     seconds: float
     """An estimate of that shared work, on one core."""
     own_seconds: float = 0.0
@@ -67,12 +70,19 @@ def _pieces(
     step = min(max(PIECE_NUMBERS // costs.features // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS)
     spans = (range(start, min(start + step, total)) for start in range(0, total, step))
     return (
-        Piece(name=anchors, work=anchors, rows=None, seconds=costs.anchor_seconds),
+        Piece(
+            name=anchors,
+            work=anchors,
+            rows=None,
+            least_bytes=4 * costs.anchor_numbers,
+            seconds=costs.anchor_seconds,
+        ),
         *(
             Piece(
                 name=_hash(anchors, last, rows.start, rows.stop),
                 work=_hash(anchors, rows.start, rows.stop),
                 rows=rows,
+                least_bytes=_NPY_HEADER_BYTES + 4 * len(rows) * costs.features,
                 seconds=len(rows) * costs.trunk_seconds,
                 own_seconds=len(rows) * costs.last_seconds,
             )

@@ -50,4 +50,8 @@ class PieceFolder:
         return freed
 
     def _path(self, piece: Piece) -> Path | None:
-        return path if (path := self._folder / piece.name).exists() else None
+        """None for one that is cut short too, which is then made again."""
+        with suppress(OSError):
+            if (path := self._folder / piece.name).stat().st_size >= piece.least_bytes:
+                return path
+        return None

@@ -1,5 +1,6 @@
 """An image kernel's features, as pieces that a sweep makes once and shares."""
 
+import io
 import subprocess
 import time
 
@@ -9,6 +10,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import nstar
+from nstar.data import files
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.spec.pieces import pieces, seconds_of
@@ -100,6 +102,27 @@ def test_a_worker_that_is_sent_no_pieces_computes_the_same(sweep, folder, monkey
     assert record.param_norm == pytest.approx(row.param_norm, rel=1e-4)
 
 
+def test_a_piece_that_is_cut_short_is_made_again(sweep, folder):
+    home, wanted = load_settings().home, pieces(sweep.spec.recipe("exp", 64))
+    whole = {(path := home / "features" / piece.name): path.read_bytes() for piece in wanted[:2]}
+    for (path, content), lost in zip(whole.items(), (2000, 1), strict=True):
+        path.write_bytes(content[:-lost])
+    assert nstar.run(digits(folder, copies=2) | {"samples": [50]}).status.trials.done == 4
+    assert np.array_equal(*(np.load(io.BytesIO(each)) for each in (content, path.read_bytes())))
+    assert [path.stat().st_size for path in whole] == [len(each) for each in whole.values()]
+
+
+def test_a_worker_computes_what_it_cannot_read(sweep, folder, tmp_path, monkeypatch):
+    own = recipe(digits(folder, copies=2), folder, monkeypatch, "linear")
+    (tmp_path / "zeros").write_bytes(bytes(1000))
+    paths = (tmp_path / name for name in ("zeros", "zeros", "deleted"))
+    given = {piece.name: path for piece, path in zip(pieces(own), paths, strict=True)}
+    monkeypatch.setattr(files, "given", given.get)
+    (record,) = jobs.run_job(Job(recipe=own, trials=((40, 0),)))
+    row = sweep.trials.query("arm == 'linear' and n == 40 and seed == 0").iloc[0]
+    assert record.param_norm == pytest.approx(row.param_norm, rel=1e-4)
+
+
 def test_anchors_come_from_no_seeds_test_images(tmp_path, monkeypatch):
     own = recipe(digits(tmp_path, test_rows=200), tmp_path, monkeypatch)
     untested = image_source(own).untested_rows()
@@ -151,7 +174,7 @@ def test_pruning_spares_what_an_unfinished_sweep_needs(sweep, tmp_path):
     for name in ("0" * 32, *(piece.name for piece in needed)):
         folder.put(name, b"four")
     assert folder.prune([sweep.spec]) == 4
-    assert all(map(folder.has, needed))
+    assert set(stored(tmp_path)) == {piece.name for piece in needed}
     assert "of features" in small.nstar("prune", home=tmp_path).stdout
     assert not stored(tmp_path)
 

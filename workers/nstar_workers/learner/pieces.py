@@ -2,8 +2,10 @@
 
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import cast
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -21,6 +23,8 @@ from nstar_workers.kernels.image_features import ImageFeatures, find_anchors
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.images import ImageSource
 from nstar_workers.tasks.source import Samples
+
+_UNREADABLE = (OSError, ValueError, EOFError, BadZipFile)
 
 
 class Numbered:
@@ -61,15 +65,15 @@ def make(making: Making) -> dict[str, bytes]:
 
 
 def stored_anchors(recipe: Recipe) -> list[Tensor]:
-    """They are found again if they are no longer stored."""
-    if not (path := files.given(pieces(recipe)[0].name)):
-        return _found_anchors(recipe)
-    with np.load(path) as arrays:
-        return [torch.tensor(each, device=recipe.device) for each in arrays.values()]
+    """They are found again if they are no longer stored, or cannot be read."""
+    if path := files.given(pieces(recipe)[0].name):
+        with suppress(*_UNREADABLE), path.open("rb") as file, np.load(file) as arrays:
+            return [torch.tensor(each, device=recipe.device) for each in arrays.values()]
+    return _found_anchors(recipe)
 
 
 class StoredFeatures:
-    """Those of the images whose rows are given. Any that are not stored are computed."""
+    """Those of the images whose rows are given. Any that cannot be read are computed."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._pieces = recipe, pieces(recipe)[1:]
@@ -83,8 +87,10 @@ class StoredFeatures:
         for place in np.unique(places):
             if path := files.given(self._pieces[place].name):
                 # Mapped for a moment only, so that the pages read do not add up in this process.
-                features[places == place] = np.load(path, mmap_mode="r")[within[places == place]]
-                lacking[places == place] = False
+                with suppress(*_UNREADABLE):
+                    wanted = places == place
+                    features[wanted] = np.load(path, mmap_mode="r")[within[wanted]]
+                    lacking[wanted] = False
         if lacking.any():
             features[lacking] = self._computed.first(_inputs(self._recipe, rows[lacking])).cpu()
         return torch.from_numpy(features)

@@ -52,13 +52,16 @@ def read_pictures(members: Members, *, max_bytes: int) -> Pictures | None:
         return None
     faults: Faults = defaultdict(list)
     places = _places(sorted(contents), faults)
-    sizes, pixels = {}, []
+    sizes, pixels, numbers = {}, [], 0
     for place in places:
         try:
             sizes[place.name], found = _decoded(contents[place.name], max_bytes // len(places))
-            pixels += [] if found is None else [found]
         except InputError as error:
             faults[str(error)].append(repr(place.name))
+            continue
+        if found is not None:
+            pixels.append(found)
+            check_size(numbers := numbers + found.size, max_bytes)
     usual = max(counts := Counter(sizes.values()), key=counts.__getitem__, default=(0, 0))
     check_size(len(places) * usual[0] * usual[1], max_bytes)
     if others := [f"{name!r} is {w} × {h}" for name, (w, h) in sizes.items() if (w, h) != usual]:

@@ -12,13 +12,14 @@ import tarfile
 import unicodedata
 import zipfile
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from nstar import SpecError, SweepSpec
-from nstar.data import image_formats, images, kept, members
+from nstar.data import image_formats, images, kept, members, pictures
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.trials import Job
@@ -303,6 +304,14 @@ def test_too_many_bytes_or_files_are_refused(folder, monkeypatch, name):
     monkeypatch.setattr(images, "MOST_BYTES", 200_000)
     monkeypatch.setattr(members, "MOST_MEMBERS", 10)
     assert "over 10 files" in refusal(name)
+
+
+def test_decoding_stops_once_the_colours_pass_the_limit(folder, monkeypatch):
+    blank, decoded = encoded(np.zeros((100, 100, 3), np.uint8)), Mock(wraps=pictures._decoded)
+    monkeypatch.setattr(images, "MOST_BYTES", len(NAMES) * 100 * 100)
+    monkeypatch.setattr(pictures, "_decoded", decoded)
+    assert "unpacked; keep fewer" in refusal(write(folder / "a", dict.fromkeys(NAMES, blank)))
+    assert decoded.call_count == len(NAMES) // 3 + 1
 
 
 def test_an_edited_picture_is_seen(folder):

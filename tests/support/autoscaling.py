@@ -27,7 +27,6 @@ NODE_TYPES = {
 
 
 def main(version, port):
-    os.environ["RAY_raylet_start_wait_time_s"] = "150"  # noqa: SIM112 - the machine may be busy
     guard_ray(Settings(), embedded=True)
     import ray.cluster_utils
     from ray.scripts import scripts
@@ -45,7 +44,7 @@ def main(version, port):
         },
         "head_node_type": "ray.head.default",
         "upscaling_speed": 1.0,
-        "idle_timeout_minutes": 0.1,
+        "idle_timeout_minutes": 0.2,
         "docker": {},
         "auth": {},
         "file_mounts": {},

@@ -12,8 +12,18 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-SPEED = ("engines", "own_sweep", "sweep", "workers", "load", "commands", "tables", "kernels")
-OTHERS = ("calibration", "lengths", "neighbours", "soak", "growth", "full_disk")
+SPEED = (
+    "engines",
+    "own_sweep",
+    "sweep",
+    "workers",
+    "load",
+    "commands",
+    "tables",
+    "kernels",
+    "anchors",
+)
+OTHERS = ("calibration", "lengths", "neighbours", "soak", "growth", "full_disk", "time_left")
 
 
 def _processor() -> str:

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ from nstar.spec.writing import dump_document
 from nstar.trials import Job
 from nstar_services.pieces import PieceFolder
 from nstar_workers import jobs
+from nstar_workers.kernels.image_features import find_anchors
+from nstar_workers.learner import pieces as stored_pieces
 from nstar_workers.learner.pieces import image_source
 from tests.support import small
 from tests.support.service import NSTAR, environment
@@ -121,6 +124,13 @@ def test_a_worker_computes_what_it_cannot_read(sweep, folder, tmp_path, monkeypa
     (record,) = jobs.run_job(Job(recipe=own, trials=((40, 0),)))
     row = sweep.trials.query("arm == 'linear' and n == 40 and seed == 0").iloc[0]
     assert record.param_norm == pytest.approx(row.param_norm, rel=1e-4)
+
+
+def test_metrics_are_tried_without_making_the_arms_features(tmp_path, monkeypatch):
+    own = recipe(digits(tmp_path) | {"metrics": ["cross_entropy"]}, tmp_path, monkeypatch)
+    monkeypatch.setattr(stored_pieces, "find_anchors", find := Mock(wraps=find_anchors))
+    jobs.prepare(own)
+    assert [call.args[0].anchors for call in find.call_args_list] == [(8, 8)]
 
 
 def test_anchors_come_from_no_seeds_test_images(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 from nstar.errors import NstarError
 from nstar.spec.base import Choice
 from nstar.spec.findings import Findings, Size
+from nstar.spec.image_kernels import ImageKernel
 from nstar.spec.recipe import Recipe
 from nstar.trials import Job, TrialRecord
 from nstar_workers import learner
@@ -20,7 +21,7 @@ ROWS, MORE_ROWS = 67, 269
 """Sizes that a spec hardly names, so that a user's own log can tell these fits from the trials."""
 LAST_ROWS = 1031
 """What fails on the fewest gets a second chance on so many."""
-FEW_STEPS = 8
+FEW_STEPS, FEW_ANCHORS = 8, 8
 
 
 def rehearse(recipe: Recipe, n: int) -> TrialRecord:
@@ -33,6 +34,10 @@ def try_metrics(recipe: Recipe) -> None:
     if not recipe.metrics:
         return
     brief = replace(recipe, training=recipe.subject.training.chosen(Choice(FEW_STEPS)), pilot=False)
+    if isinstance(model := recipe.model, ImageKernel) and model.anchors:
+        # No piece is stored yet, so its own anchors and all test features would be made twice.
+        few = tuple(min(count, FEW_ANCHORS) for count in model.anchors)
+        brief = replace(brief, model=model.model_copy(update={"anchors": few}))
     for n in (ROWS, LAST_ROWS):
         try:
             rehearse(brief, n)

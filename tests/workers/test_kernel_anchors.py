@@ -54,6 +54,15 @@ def test_the_gram_matrix_converges_as_the_anchors_grow(fields):
     assert misses[-1] < 1e-9 < misses[1]
 
 
+@pytest.mark.parametrize("kappa", ["laplace_c1", "arccos0", "ntk_2"])
+@pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, 500), (torch.float64, 1e7)])
+def test_anchors_may_be_all_but_parallel(kappa, dtype, mean):
+    x = torch.tensor(np.random.default_rng(0).normal(mean, size=(400, 3)), dtype=dtype)
+    spec = model("kernel", kappa=KAPPAS[kappa])
+    features = projection(spec, x)(x).numpy()
+    assert np.abs(features @ features.T - gram(spec, x.numpy())).max() < 0.05
+
+
 @pytest.mark.parametrize("fields", KERNELS)
 @pytest.mark.parametrize("ridge", [0.01, "loo"])
 def test_with_all_points_as_anchors_features_give_the_exact_fit(fields, ridge):

@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from nstar.errors import InputError
 from nstar_workers.kernels import gram
 from nstar_workers.kernels.cosines import unit
 
 ROWS = 1024
 """Points that are compared with the centres at a time."""
+MOST_RAISES = 16
+"""Of the jitter, tenfold each. A finite matrix is factorised before the last."""
 
 
 class OfFeatures:
@@ -63,10 +66,15 @@ def root(matrix: Tensor, jitter: float) -> Tensor:
     """The triangular U with Uᵀ U = matrix + jitter I, in float64. Features are values over U.
 
     They then fall in size from first to last, which is what lets float32 solve for their weights.
+    The jitter is raised if need be, as a kappa with a cusp magnifies rounding between near inputs.
     """
     raised = matrix.to(torch.float64, copy=True)
-    raised.diagonal().add_(jitter)
-    return torch.linalg.cholesky(raised, upper=True)
+    for power in range(MOST_RAISES):
+        raised.diagonal().copy_(matrix.diagonal()).add_(jitter * 10**power)
+        upper, failed = torch.linalg.cholesky_ex(raised, upper=True)
+        if not failed:
+            return upper
+    raise InputError("the kernel is not finite at its anchors; scale the inputs")
 
 
 def over_root(values: Tensor, upper: Tensor) -> Tensor:

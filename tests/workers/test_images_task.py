@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -117,6 +118,18 @@ def test_a_smaller_d_shrinks_the_same_images(folder):
         halved.reshape(5, 16, 16, 3), whole.reshape(5, 16, 2, 16, 2, 3).mean(axis=(2, 4))
     )
     assert np.allclose(thirds.mean(axis=1), whole.mean(axis=1))
+
+
+def test_shrinking_never_holds_all_images_at_full_size(folder):
+    pixels = np.random.default_rng(0).integers(256, size=(200, 192, 192), dtype=np.uint8)
+    np.savez(folder / "a.npz", x=pixels, y=np.arange(200) % 2)
+    source = ImageSource(admitted("a.npz", 16).task, d=16, root_seed=0, seed=0, pilot=False)
+    tracemalloc.start()
+    shrunk = source.images(np.arange(200)[::-1])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * pixels.size
+    assert np.allclose(shrunk[::-1, ..., 0], pixels.reshape(200, 4, 48, 4, 48).mean((2, 4)) / 255)
 
 
 @pytest.mark.parametrize(

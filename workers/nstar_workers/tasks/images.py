@@ -1,6 +1,7 @@
 """Labelled images from a data file."""
 
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from nstar.spec.kernel_tasks import Images
 from nstar_workers.labels import constant
 from nstar_workers.streams import Purpose, stream
 from nstar_workers.tasks.source import Facts, Floats, Samples, noisy
+
+SHRUNK_NUMBERS = 2**20
+"""Of the pixels that are shrunk at a time, since at full size all could take gigabytes."""
 
 
 @nstar.task("images")
@@ -48,7 +52,14 @@ class ImageSource:
 
     def images(self, rows: Rows | slice) -> Floats:
         """``[rows, height, width, channels]`` at the task's d, whatever the seed."""
-        pixels = self._images.x[rows]
+        stored = self._images.x
+        if stored.shape[1:] == self.shape:
+            return self._shades(stored[rows])
+        numbers, step = np.arange(len(stored))[rows], max(1, SHRUNK_NUMBERS // stored[0].size)
+        parts = np.split(numbers, range(step, len(numbers), step))
+        return np.concatenate([self._shades(stored[part]) for part in parts])
+
+    def _shades(self, pixels: NDArray[Any]) -> Floats:
         x = pixels / 255.0 if pixels.dtype == np.uint8 else pixels.astype(np.float64)
         if x.shape[1:] != self.shape:
             means = _area_means(x.shape[1], self.shape[0])

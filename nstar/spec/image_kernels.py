@@ -105,8 +105,11 @@ class ImageKernel(KernelModel):
         return bool(self.anchors) and isinstance(task, Images) and task.standardize is not True
 
     def reading_costs(self, d: int, task: Task, inputs: int) -> tuple[float, float]:
-        if not self.anchors or self.has_fixed_anchors(task):
+        if not self.anchors:
             return 0.0, 0.0
+        if isinstance(task, Images) and self.has_fixed_anchors(task):
+            # The images that anchors come from, as bytes and as floats, and one round's of them.
+            return 0.0, 10 * d * min(task.rows or ANCHOR_IMAGES, ANCHOR_IMAGES)
         # Nothing is stored, so the trial makes its features, from inputs that it holds and scales.
         costs = self.feature_costs(d)
         seconds = costs.anchor_seconds + inputs * (costs.trunk_seconds + costs.last_seconds)

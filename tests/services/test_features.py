@@ -158,6 +158,11 @@ def test_a_trial_that_makes_its_own_features_is_charged_for_them(tmp_path, monke
     assert makes.memory_bytes(1400) - makes.memory_bytes(400) > 1000 * 64 * 8
 
 
+def test_memory_counts_the_images_that_anchors_come_from(tmp_path, monkeypatch):
+    few, many = (recipe(digits(tmp_path, copies), tmp_path, monkeypatch) for copies in (1, 2))
+    assert many.memory_bytes(1) - few.memory_bytes(1) >= 1797 * 64 * 8
+
+
 def test_anchors_are_given_for_each_layer(tmp_path):
     spec = digits(tmp_path) | {"arms": {"a": arm("exp", anchors=[8])}}
     with pytest.raises(nstar.SpecError, match="a number for each of the 2 layers"):

@@ -51,7 +51,7 @@ class Making:
 
 
 def pieces(recipe: Recipe) -> tuple[Piece, ...]:
-    """The anchors, which the others need, and then the features of each of the file's images."""
+    """The anchors, which the others need, and then the features of each image in use."""
     if not recipe.model.has_fixed_anchors(recipe.task):
         return ()
     return _pieces(recipe.task, recipe.model, recipe.d, recipe.root_seed, recipe.device)
@@ -115,7 +115,8 @@ def _images(task: Images) -> dict[str, Any]:
 
 
 def _count(task: Images) -> int:
-    return (task.rows or 0) + task.own_test_rows
+    """The file's own test set comes last, and is not used if other images are held out."""
+    return (task.rows or 0) + (0 if task.held_out_rows() else task.own_test_rows)
 
 
 def _hash(*content: Any) -> str:

@@ -140,6 +140,12 @@ def test_anchors_come_from_no_seeds_test_images(tmp_path, monkeypatch):
     assert not any(np.isin(image_source(own, s).test_rows, untested).any() for s in range(20))
 
 
+def test_a_test_set_that_is_not_used_gets_no_features(tmp_path, monkeypatch):
+    for task, count in (({}, 1797), ({"test_rows": 200}, 1497)):
+        own = recipe(digits(tmp_path, **task), tmp_path, monkeypatch)
+        assert pieces(own)[-1].rows.stop == count
+
+
 def test_scaled_pixels_have_anchors_from_each_seed_and_no_pieces(tmp_path, monkeypatch):
     own = recipe(digits(tmp_path, standardize=True), tmp_path, monkeypatch)
     (record,) = jobs.run_job(Job(recipe=own, trials=((600, 0),)))

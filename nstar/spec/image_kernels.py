@@ -138,6 +138,11 @@ class ImageKernel(KernelModel):
     def rank(self, d: int) -> int | None:
         return self.anchors[-1] * math.prod(self.sides(d)[-1]) if self.anchors else None
 
+    def peaks(self, d: int, training: RidgeTraining) -> tuple[int, ...]:
+        """With anchors, also where its features are just determined."""
+        peaks, rank = super().peaks(d, training), self.rank(d)
+        return (*peaks, rank) if peaks and rank else peaks
+
     def most_paired(self, d: int) -> float:
         return super().most_paired(d) / 2
 

@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 
 import nstar
 from nstar.data import files
+from nstar.peaks import known_peaks
 from nstar.settings import load_settings
 from nstar.spec.admission import admit
 from nstar.spec.pieces import pieces, seconds_of
@@ -167,6 +168,14 @@ def test_a_trial_that_makes_its_own_features_is_charged_for_them(tmp_path, monke
 def test_memory_counts_the_images_that_anchors_come_from(tmp_path, monkeypatch):
     few, many = (recipe(digits(tmp_path, copies), tmp_path, monkeypatch) for copies in (1, 2))
     assert many.memory_bytes(1) - few.memory_bytes(1) >= 1797 * 64 * 8
+
+
+def test_the_search_knows_the_peak_at_as_many_images_as_features(tmp_path, monkeypatch):
+    spec = digits(tmp_path) | {"arms": {"exp": arm("exp") | {"training": {"ridge": 0}}}}
+    own = recipe(spec, tmp_path, monkeypatch)
+    before, at, after = jobs.run_job(Job(recipe=own, trials=((48, 0), (96, 0), (192, 0))))
+    assert at.test_error > 1.5 * max(before.test_error, after.test_error)
+    assert 96 in known_peaks(own)
 
 
 def test_anchors_are_given_for_each_layer(tmp_path):

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nstar.data.members import Members, check_size, is_zip, read_members
-from nstar.data.pictures import Pictures, may_be_picture, read_pictures
+from nstar.data.pictures import MOST_NAMED, Pictures, may_be_picture, read_pictures
 from nstar.errors import InputError
 
 _BATCH = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
@@ -72,9 +72,20 @@ def _npz(path: Path, max_bytes: int) -> Pictures:
         if pair is None:
             found = ", ".join(map(repr, arrays.files[:10]))
             raise InputError(f"the .npz needs the arrays 'x' and 'y'; it has {found or 'none'}")
+        if "x_test" in arrays.files and "y_test" not in arrays.files:
+            raise InputError("the .npz has 'x_test', but no 'y_test' with its labels")
         pairs = [pair] + [("x_test", "y_test")] * ("x_test" in arrays.files)
         parts = [_checked(arrays[x], arrays[y]) for x, y in pairs]
-    return _joined(parts[:1], parts[1:])
+        unused = sorted(set(arrays.files).difference(*pairs))
+    (train, _), (test, _) = parts[0], parts[-1]
+    # Only uint8 is divided by 255, so beside another type it would be on another scale.
+    if test.shape[1:] != train.shape[1:] or (test.dtype == np.uint8) != (train.dtype == np.uint8):
+        raise InputError(
+            f"each image of 'x_test' is {test.dtype} {list(test.shape[1:])}, and each of "
+            f"{pair[0]!r} is {train.dtype} {list(train.shape[1:])}; save both alike"
+        )
+    notes = [f"Arrays left out: {', '.join(map(repr, unused[:MOST_NAMED]))}."] if unused else []
+    return _joined(parts[:1], parts[1:])._replace(notes=notes)
 
 
 def _checked(x: NDArray[Any], y: NDArray[Any]) -> Part:

@@ -19,7 +19,7 @@ from nstar.errors import InputError
 MOST_BYTES = 2**30
 """Of the files once unpacked, and of the pixels once decoded."""
 MOST_CLASSES = 1000
-DECODING = 1
+DECODING = 2
 """Names the cache's files. Raise it with any change to what they would hold."""
 
 

@@ -165,6 +165,17 @@ def test_the_content_of_the_file_is_part_of_the_key(folder):
         ),
         ({"x": PIXELS.reshape(30, -1), "y": LABELS}, {}, "x must be numbers of shape"),
         ({"x": PIXELS, "y": LABELS[1:]}, {}, "give one label each"),
+        ({"x": PIXELS, "y": LABELS, "x_test": PIXELS}, {}, "no 'y_test'"),
+        (
+            {"x": PIXELS, "y": LABELS, "x_test": PIXELS[:, :9], "y_test": LABELS},
+            {},
+            r"'x_test' is uint8 \[9, 32, 3\]",
+        ),
+        (
+            {"x": PIXELS, "y": LABELS, "x_test": PIXELS / 255, "y_test": LABELS},
+            {},
+            "'x_test' is float64",
+        ),
         ({"x": PIXELS, "y": LABELS / 3}, {}, "use the `table` task"),
         ({"x": PIXELS, "y": LABELS * 0}, {}, "classes, not 1"),
         ({"x": PIXELS * np.nan, "y": LABELS}, {}, "NaN"),
@@ -188,6 +199,12 @@ def test_a_file_that_does_not_fit_is_refused_at_submission(folder, arrays, optio
     np.savez(folder / "a.npz", **arrays)
     with pytest.raises(SpecError, match=message):
         admitted("a.npz", 3072, **options)
+
+
+def test_arrays_that_are_left_out_are_told(folder):
+    np.savez(folder / "a.npz", X=PIXELS, y=LABELS, X_test=PIXELS, y_test=LABELS)
+    notices = admitted("a.npz", 3072).task.notices(folder / "a.npz")
+    assert notices == ("a.npz: Arrays left out: 'X_test', 'y_test'.",)
 
 
 def test_a_download_that_was_cut_short_is_refused(folder):

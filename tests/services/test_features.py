@@ -18,6 +18,7 @@ from nstar.spec.admission import admit
 from nstar.spec.pieces import pieces, seconds_of
 from nstar.spec.writing import dump_document
 from nstar.trials import Job
+from nstar_services.dispatcher.workshop import Workshop
 from nstar_services.pieces import PieceFolder
 from nstar_workers import jobs
 from nstar_workers.kernels.image_features import find_anchors
@@ -89,6 +90,18 @@ def test_arms_share_their_anchors_and_a_later_sweep_makes_nothing(sweep, folder)
     spec = digits(folder, copies=2, noise=0.1) | {"samples": [70], "seeds": 3}
     assert nstar.run(spec).status.trials.done == 6
     assert stored(load_settings().home) == before
+
+
+def test_arms_with_one_first_layer_are_made_together_and_once(tmp_path, monkeypatch):
+    begun, begin = [], Workshop.begin
+
+    def noted(self, making):
+        begun.append((making.place, len(making.recipes)))
+        begin(self, making)
+
+    monkeypatch.setattr(Workshop, "begin", noted)
+    nstar.run(digits(tmp_path, copies=2) | {"samples": [40], "root_seed": 1})
+    assert sorted(begun) == [(0, 1), (1, 2), (2, 2)]
 
 
 @pytest.mark.parametrize("n", [40, 1100])

@@ -1,6 +1,7 @@
 """A kernel with anchors, and ridge regression on features."""
 
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -111,6 +112,17 @@ def test_fits_on_features_equal_scikit_learns_at_every_size():
         expected = Ridge(alpha=0.7, fit_intercept=False).fit(features[:n], y[:n])
         assert np.allclose(fit.coefficients, expected.coef_, rtol=0, atol=1e-10)
         assert np.allclose(fit.fitted.T, expected.predict(features[: min(n, LEFT_OUT)]))
+
+
+def test_a_curve_reads_each_block_of_features_once():
+    asked = []
+
+    def block(start, stop):
+        asked.append((start, stop))
+        return torch.randn(stop - start, 5)
+
+    primal.fits(block, torch.randn(4000, 1), [10, 1500, 1600, 4000], scale=1.0, ridge=None)
+    assert asked == list(pairwise(range(0, 5000, primal.BLOCK)))
 
 
 @pytest.mark.parametrize("noise", [0.003, 0.1, 1.0])

@@ -115,7 +115,8 @@ class Images(Task):
     """Further images held out, for `ridge: oracle`."""
     reserve: Flag = False
     """Draw test sets from a fixed part of the images, and leave the rest to pilot trials. It is
-    turned on at submission if an arm on this task has its steps or rate chosen."""
+    turned on at submission if an arm on this task has its steps or rate chosen, or is an
+    `image_kernel` with anchors."""
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The hash of the file. Filled in at submission; if given, it must match."""
     shape: tuple[Count, Count, Count] | None = None

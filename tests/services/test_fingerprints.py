@@ -19,6 +19,7 @@ from nstar.spec.findings import GRAIN, Fingerprint
 from nstar_services.executors.messages import request
 from nstar_services.executors.processes import WarmParent
 from nstar_services.executors.slots import SlotProcesses
+from nstar_services.executors.supplies import answer_here
 from nstar_workers.examination.sketches import sketch
 from nstar_workers.streams import Purpose, stream
 from tests.support.plugins import TORCH, spec_text, write
@@ -119,7 +120,7 @@ class Project:
         asked = request("examine", recipe, (), code=[bundle.model_dump_json()], arm="a")
         environment = load_settings().environment()
         with closing(SlotProcesses(self.parent, environment, gpus="")) as processes:
-            reply = pickle.loads(processes.answer(asked))
+            reply = pickle.loads(answer_here(asked, processes.advance))
         assert reply.error is None, reply.traceback
         return reply.recipe
 

@@ -70,13 +70,6 @@ class SlotProcesses:
         self._lock = threading.Lock()
         self._killed = False
 
-    def answer(self, request: WorkerRequest) -> bytes:
-        """The pickled reply, however long it takes."""
-        report = self.advance(JobOrder("", request, math.inf))
-        if report.reply is None:
-            raise report.lost or WorkerLostError("its process has gone")
-        return report.reply
-
     def advance(self, order: JobOrder) -> JobReport:
         running = [j for t, j in self._jobs.items() if t != order.token and j.suspended is None]
         if running and order.behind:

@@ -32,6 +32,8 @@ class PluginEntry(BaseModel, frozen=True, validate_by_name=True, serialize_by_al
     summary: str
     """The definition's docstring."""
     ref: PluginRef = Field(alias="stamp")
+    place: str = ""
+    """Its file and line."""
 
 
 class PluginManifest(BaseModel, frozen=True):

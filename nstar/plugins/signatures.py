@@ -48,6 +48,7 @@ def describe(registration: Registration, sha256: str | None) -> PluginEntry:
         role=registration.role,
         kind=registration.kind,
         summary=inspect.cleandoc(registration.definition.__doc__ or ""),
+        place=registration.place,
         ref=PluginRef(
             sha256=sha256,
             builds=_builds(registration) if registration.role == "model" else registration.role,

@@ -7,15 +7,15 @@ import logging
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 
 from pydantic import BaseModel
 
-from nstar.plugins.bundles import Bundle, Pickled, gather, pair_hash
+from nstar.plugins.bundles import Bundle, Pickled, pair_hash
 from nstar.plugins.doubts import names_in_doubt
-from nstar.plugins.faults import PluginError
-from nstar.plugins.loading import absolute, describe_apart, sources
+from nstar.plugins.loading import absolute, sources
 from nstar.plugins.local import manifest_here
 from nstar.plugins.manifest import PluginManifest
 from nstar.plugins.reads import digest
@@ -23,11 +23,14 @@ from nstar.plugins.registry import Role, built_in
 from nstar.settings import Settings
 from nstar.spec.kinds import Offer
 from nstar.spec.recipe import Recipe
+from nstar_services.plugin_imports import Import, combined
 from nstar_services.store import Store
 
 POLL_SECONDS, START_SECONDS = 0.5, 10
 RELOAD_SECONDS = 30
 """How long a submission waits for an edited plug-in to be read again."""
+PATIENCE_SECONDS = 5.0
+"""Plug-ins are imported one at a time, since each may load torch, unless one takes longer."""
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,10 @@ class _Watched(BaseModel):
     """A service has started since, so the offer may be an earlier one's."""
     sources: list[str] = []
     """The plug-ins of that dispatcher, or of that service."""
+    importing_since: float = 0.0
+    """When the latest import began, of those that have not ended. 0 if all have."""
+    in_doubt: frozenset[str] = frozenset()
+    """As in the offer's manifest."""
 
     def outdated(self) -> bool:
         return self.withdrawn or self.edited()
@@ -61,33 +68,57 @@ def withdraw_offer(store: Store, settings: Settings) -> None:
 
 
 def on_offer(store: Store) -> PluginManifest:
-    """What a spec may name. After a start or an edit, this waits for the dispatcher to read it."""
-    deadline = time.monotonic() + RELOAD_SECONDS
-    while _watched(store).outdated():
-        if time.monotonic() > deadline:
-            return _unread(store)
-        time.sleep(POLL_SECONDS / 5)
-    return _unread(store, found.fault) if (found := _published(store)).fault else found
+    """What a spec may name. After a start or an edit, this waits for the dispatcher to read it.
+
+    It does not wait for an import that already takes too long.
+    """
+
+    def overdue(_: PluginManifest) -> bool:
+        watched = _watched(store)
+        return not watched.outdated() and time.time() > watched.importing_since + RELOAD_SECONDS
+
+    return _awaited(store, overdue)[0]
 
 
 def offer(store: Store) -> Offer:
-    """For one spec. It waits only if it may name a plug-in."""
-    current = cache(partial(on_offer, store))
-    unread = cache(lambda: _unread(store) if _watched(store).outdated() else None)
+    """For one spec. It waits only for a kind that a plug-in which is being read may define."""
+    known: PluginManifest | None = None
+    final = False
 
     def for_kind(role: Role, kind: str) -> PluginManifest:
-        if (so_far := unread()) and kind in built_in(role) and kind not in so_far.in_doubt:
-            return so_far
-        return current()
+        nonlocal known, final
+
+        def settles(manifest: PluginManifest) -> bool:
+            own = kind in built_in(role) and kind not in manifest.in_doubt
+            return own or manifest.find(role, kind) is not None
+
+        if known is None or not (final or settles(known)):
+            known, final = _awaited(store, settles)
+        return known
 
     return for_kind
 
 
-def _unread(store: Store, fault: str | None = None) -> PluginManifest:
+def _awaited(store: Store, enough: Callable[[PluginManifest], bool]) -> tuple[PluginManifest, bool]:
+    """The offer once it is whole, enough or late, and whether no more is to be waited for."""
+    deadline = time.monotonic() + RELOAD_SECONDS
+    while True:
+        watched = _watched(store)
+        if outdated := watched.outdated():
+            found = _unread(store)
+        else:
+            found = _published(store).model_copy(update={"in_doubt": watched.in_doubt})
+        final = not (outdated or watched.importing_since) or time.monotonic() > deadline
+        if final or enough(found):
+            return found, final
+        time.sleep(POLL_SECONDS / 5)
+
+
+def _unread(store: Store) -> PluginManifest:
     """What is known of plug-ins that have not been imported as they now are."""
     earlier = {entry.kind for entry in _published(store).descriptions}
     return PluginManifest(
-        fault=fault or "No dispatcher has read the plug-ins as they now are",
+        fault="No dispatcher has read the plug-ins as they now are",
         in_doubt=names_in_doubt(_watched(store).sources) | earlier,
     )
 
@@ -126,7 +157,9 @@ class Watcher:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._sources = sources(absolute(settings.plugins))
-        self._watched = _Watched()
+        self._imports: dict[str, Import] = {}
+        self._published: dict[Import, bool] | None = None
+        """The imports that the offer stands for, and whether each had ended."""
         self._stopping, self._offered = threading.Event(), threading.Event()
 
     def start(self) -> None:
@@ -140,35 +173,39 @@ class Watcher:
     def _watch(self) -> None:
         while not self._stopping.is_set():
             try:
-                # An API that has started, or a command that took this service for dead, clears it.
-                unread = not (self._watched.host and _watched(self._store).host)
-                if unread or self._watched.edited():
-                    self._reload()
+                self._follow()
             except Exception:
                 log.exception("Could not publish the plug-ins; trying again")
-            self._offered.set()
+            if all((self._published or {}).values()):
+                self._offered.set()
             self._stopping.wait(POLL_SECONDS)
 
-    def _reload(self) -> None:
-        # Hashed first, so that an edit made during the import is seen as another.
-        paths = set(self._watched.files)
+    def _follow(self) -> None:
+        # An API that has started, or a command that took this service for dead, clears it.
+        cleared = not _watched(self._store).host
         for source in self._sources:
-            with suppress(PluginError):
-                paths |= {module.path for module in gather(source).modules.values()}
-        files = {path: digest(path) for path in paths}
-        watched = _Watched(host=socket.gethostname(), files=files, sources=self._sources)
-        try:
-            bundles = tuple(map(gather, self._sources))
-            manifest = describe_apart(bundles)
-            watched.files |= manifest.read
-            for bundle in bundles:
-                _store_code(self._store, bundle)
-        except PluginError as error:
-            log.error("%s", error)
-            manifest = PluginManifest(fault=f"The plug-ins did not load: {error}")
+            last = self._imports.get(source)
+            if not last or last.stale() or (cleared and last.ended.is_set()):
+                self._imports[source] = Import(source, last)
+                self._imports[source].ended.wait(PATIENCE_SECONDS)
+        ended = {each: each.ended.is_set() for each in self._imports.values()}
+        if cleared or ended != self._published:
+            self._publish(ended)
+            self._published = ended
+
+    def _publish(self, ended: dict[Import, bool]) -> None:
+        manifest = combined(ended)
+        for bundle in filter(None, (each.bundle for each in ended)):
+            _store_code(self._store, bundle)
+        watched = _Watched(
+            host=socket.gethostname(),
+            files={path: was for each in ended for path, was in each.files.items()},
+            sources=self._sources,
+            importing_since=max((e.started for e in ended if not ended[e]), default=0.0),
+            in_doubt=manifest.in_doubt,
+        )
         self._store.publish("plugins", manifest.model_dump_json())
         self._store.publish("plugins/watched", watched.model_dump_json())
-        self._watched = watched
 
 
 def _store_code(store: Store, code: Bundle | Pickled) -> None:

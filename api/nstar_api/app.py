@@ -33,7 +33,7 @@ def create_app(settings: Settings, store: Store, *, host: str = "127.0.0.1") -> 
         generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
     )
-    app.state.settings, app.state.store = settings, store
+    app.state.settings, app.state.store, app.state.turns = settings, store, {}
     for routes in (sweeps, files, logs, results, tools, people, operations, overview):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))

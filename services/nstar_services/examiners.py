@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,8 +29,15 @@ from nstar_services.store import Store
 K = TypeVar("K")
 LONGEST_SECONDS = 300
 """For one recipe."""
-_ONE_AT_A_TIME = threading.Lock()
-"""Or each request to the API would start a machine's worth of workers."""
+
+
+@lru_cache(maxsize=1024)
+def _turn(owner: str, code: frozenset[str | None]) -> threading.Lock:
+    """Plans wait for each other, or each would start a machine's worth of workers.
+
+    But code may hang, so they wait only for the same person's, of the same code.
+    """
+    return threading.Lock()
 
 
 def examined(
@@ -38,6 +45,7 @@ def examined(
     sweep: Admitted,
     store: Store,
     settings: Settings,
+    owner: str,
     parent: WarmParent | None = None,
 ) -> dict[K, Recipe | str]:
     """Each recipe as settled for a CPU, or else the message of its fault."""
@@ -55,7 +63,7 @@ def examined(
 
     count = min(len(waiting), settings.workers or machine.workers())
     with (
-        _ONE_AT_A_TIME,
+        _turn(owner, frozenset(ref.sha256 for key in waiting for ref in recipes[key].plugins)),
         Path(os.devnull).open("wb") as quiet,
         closing(WarmParent(quiet)) as own,
         ThreadPoolExecutor(count) as threads,

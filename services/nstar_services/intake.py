@@ -77,7 +77,12 @@ def submit(
 
 
 def plan(
-    spec: Admitted, store: Store, settings: Settings, parent: WarmParent | None = None
+    spec: Admitted,
+    store: Store,
+    settings: Settings,
+    parent: WarmParent | None = None,
+    *,
+    owner: str = OPERATOR,
 ) -> Plan:
     """The cost on the live cluster, or else on this machine. Users' models are measured here."""
     cluster = store.figures()
@@ -86,7 +91,9 @@ def plan(
     else:
         cpus, gpus = settings.workers or machine.workers(), len(machine.gpus())
     workers, cores = min(int(cpus), settings.workers or int(cpus)), cores_per_gpu(cpus, gpus)
-    examine = partial(examined, sweep=spec, store=store, settings=settings, parent=parent)
+    examine = partial(
+        examined, sweep=spec, store=store, settings=settings, owner=owner, parent=parent
+    )
     return make_plan(spec, store, examine, workers=workers, cores_per_gpu=cores)
 
 

@@ -22,6 +22,8 @@ from nstar_api.openapi import SPEC_BODY, document_body
 from nstar_services import intake
 
 POLL_SECONDS = 0.25
+MOST_AT_ONCE = 4
+"""Of one person's plans, and of their submissions."""
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["sweeps"], responses=responses(422))
@@ -32,6 +34,13 @@ class PriorityRequest(Section):
     """Only the operator can go above `NSTAR_MAX_PRIORITY`."""
 
 
+async def _in_turn(request: Request, caller: TheCaller, _: SpecBody) -> AsyncIterator[None]:
+    """These may wait long for a user's code, and must leave threads for everyone's requests."""
+    turns: dict[tuple[str, str], asyncio.Semaphore] = request.app.state.turns
+    async with turns.setdefault((caller.name, request.url.path), asyncio.Semaphore(MOST_AT_ONCE)):
+        yield
+
+
 def linked(status: Status, request: Request) -> Status:
     """With the address of its report, as the user reaches it."""
     base = (request.app.state.settings.public_url or str(request.base_url)).rstrip("/")
@@ -39,7 +48,13 @@ def linked(status: Status, request: Request) -> Status:
     return status.model_copy(update={"links": links})
 
 
-@router.post("/sweeps", status_code=202, responses=responses(409, 413), openapi_extra=SPEC_BODY)
+@router.post(
+    "/sweeps",
+    status_code=202,
+    responses=responses(409, 413),
+    openapi_extra=SPEC_BODY,
+    dependencies=[Depends(_in_turn, scope="function")],
+)
 def submit(
     body: SpecBody,
     request: Request,
@@ -60,14 +75,19 @@ def submit(
     return linked(status, request)
 
 
-@router.post("/plans", responses=responses(413), openapi_extra=SPEC_BODY)
+@router.post(
+    "/plans",
+    responses=responses(413),
+    openapi_extra=SPEC_BODY,
+    dependencies=[Depends(_in_turn, scope="function")],
+)
 def plan(
     body: SpecBody, store: TheStore, settings: TheSettings, caller: TheCaller, sent: Sent
 ) -> Plan:
     """A dry run: the resolved spec, the trials to run and already cached, time and memory."""
     sweep = intake.admitted(body, store, settings, owner=caller.name, sent=sent)
     caller.ranking(sweep.spec.priority)  # refused now, as it would be at submission
-    return intake.plan(sweep, store, settings)
+    return intake.plan(sweep, store, settings, owner=caller.name)
 
 
 @router.get("/sweeps")

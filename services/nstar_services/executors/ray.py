@@ -121,20 +121,24 @@ class RayWorker:
         self._thread: SerialThread | None = None
         self._queued: Future[Any] | None = None
         """The latest call that went through that thread, which no other may overtake."""
-        self._listener = threading.Thread(target=self._listen, args=[sink], daemon=True)
+        self._sink = sink
+        self._listener: threading.Thread | None = None
 
-    def _listen(self, sink: Sink) -> None:
+    def _listen(self) -> None:
         output = self._actor.output.options(concurrency_group="output")
         with suppress(Exception):  # the actor has gone, which its other calls report
             while True:
                 for piece in output.remote().future().result():
-                    sink(piece)
+                    self._sink(piece)
 
     def greet(self) -> Future[Greeting]:
         return self._actor.greet.remote().future()
 
     def send(self, order: JobOrder) -> Future[JobReport]:
-        if self._listener.ident is None:  # not sooner, since its node may be refused
+        # Not sooner, since its node may be refused. And again after a call that failed in passing,
+        # since each report waits for its job's output to be taken.
+        if not (self._listener and self._listener.is_alive()):
+            self._listener = threading.Thread(target=self._listen, daemon=True)
             self._listener.start()
         if (order.request and order.request.needs) or self._supplying():
             return self._in_turn(lambda: self._supplier.advance(order))

@@ -127,12 +127,17 @@ def test_a_plan_counts_a_list_of_n_exactly_and_queues_nothing(api):
     assert total(api) == before
 
 
-def test_the_examples_in_the_openapi_document_work(api):
+def test_the_examples_in_the_openapi_document_work(start_api):
     tried = {}
-    for path, methods in api.get("/openapi.json").json()["paths"].items():
-        for kind, body in methods.get("post", {}).get("requestBody", {}).get("content", {}).items():
-            sent = {"content" if kind == "text/csv" else "json": body["example"]}
-            tried[path] = api.post(path, **sent).raise_for_status().json()
+    with start_api(NSTAR_TOKEN="the-operators-token") as api:
+        api.auth = ("", "the-operators-token")
+        for path, methods in api.get("/openapi.json").json()["paths"].items():
+            bodies = methods.get("post", {}).get("requestBody", {}).get("content", {})
+            for kind, body in bodies.items():
+                sent = {"content" if kind == "text/csv" else "json": body["example"]}
+                url = path.format_map(tried.get("/v1/sweeps", {}))
+                tried[path] = api.post(url, **sent).raise_for_status().json()
+                api.delete("/v1/tokens/ada")  # each type of content has the same example
     assert tried["/v1/sweeps"]["state"] == "queued"
     assert tried["/v1/fits"]["arms"]["example"]["exponent"]["value"] == pytest.approx(1)
     assert tried["/v1/theory/harmonics"]["total"][:3] == [1, 6, 20]

@@ -128,16 +128,17 @@ def test_run_hands_over_and_the_other_commands_agree(command, client, sweep, tmp
     assert command("cancel", sweep.id).returncode == 2
 
 
-def test_run_says_whose_data_folder_counts(command, service, tmp_path):
+def test_run_hands_a_service_the_file_from_its_own_data_folder(command, service, tmp_path):
     (tmp_path / "t.csv").write_text("a,y\n" + "".join(f"{i % 7},{i % 5}.5\n" for i in range(99)))
     task = "task: {kind: table, file: t.csv, target: y}"
     (tmp_path / "t.yaml").write_text(
         f"name: t\n{task}\ndims: [1]\narms: {{a: {{model: {{kind: linear}}}}}}"
     )
     ended = command("run", "t.yaml", "--data-dir", ".")
-    assert ended.returncode == 2
-    assert str(service.home / "data") in ended.stderr
-    assert "would run this" in ended.stderr
+    assert ended.returncode == 0, ended.stderr
+    assert not (service.home / "data" / "t.csv").exists()
+    latest = service.get("/v1/sweeps")["items"][0]
+    assert (latest["name"], latest["state"]) == ("t", "succeeded")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

@@ -206,7 +206,7 @@ def test_draws_have_their_distributions_and_are_independent():
 @pytest.mark.parametrize("large", [False, True])
 def test_dropout_masks_have_their_rate_and_differ_between_steps_nets_and_samples(large):
     """A weight's gradient is its mask, and each sample has weights of its own."""
-    size, width, steps = 16, 100, 4
+    size, width, steps = 8, 100, 8  # small enough for the cache on 16 lanes too
 
     def samples(n, seed=0):
         return np.eye(size, dtype=np.float32)[np.arange(n) % size], np.zeros(n, np.float32)

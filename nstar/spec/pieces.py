@@ -15,6 +15,8 @@ from nstar.spec.sweep import SweepSpec
 PIECE_NUMBERS = 2**22
 """Features in a piece: 16 MiB, and some seconds of one core."""
 FEWEST_ROWS, MOST_ROWS = 32, 2048
+MARK_BYTES = 16
+"""Of the hash of its anchors, with which a piece of features ends."""
 _NPY_HEADER_BYTES = 128
 _NOT_OF_THE_IMAGES = {"file", "noise", "validation_rows"}
 
@@ -82,7 +84,7 @@ def _pieces(
                 name=_hash(anchors, last, rows.start, rows.stop),
                 work=_hash(anchors, rows.start, rows.stop),
                 rows=rows,
-                least_bytes=_NPY_HEADER_BYTES + 4 * len(rows) * costs.features,
+                least_bytes=_NPY_HEADER_BYTES + 4 * len(rows) * costs.features + MARK_BYTES,
                 seconds=len(rows) * costs.trunk_seconds,
                 own_seconds=len(rows) * costs.last_seconds,
             )

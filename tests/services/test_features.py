@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.datasets import load_digits
 
 import nstar
@@ -23,7 +24,7 @@ from nstar_services.pieces import PieceFolder
 from nstar_workers import jobs
 from nstar_workers.kernels.image_features import find_anchors
 from nstar_workers.learner import pieces as stored_pieces
-from nstar_workers.learner.pieces import image_source
+from nstar_workers.learner.pieces import StoredFeatures, image_source
 from tests.support import small
 from tests.support.service import NSTAR, environment
 
@@ -145,6 +146,23 @@ def test_metrics_are_tried_without_making_the_arms_features(tmp_path, monkeypatc
     monkeypatch.setattr(stored_pieces, "find_anchors", find := Mock(wraps=find_anchors))
     jobs.prepare(own)
     assert [call.args[0].anchors for call in find.call_args_list] == [(8, 8)]
+
+
+def test_pieces_of_other_anchors_are_not_mixed_in(sweep, folder, tmp_path, monkeypatch):
+    own = recipe(digits(folder, copies=2), folder, monkeypatch, "linear")
+    given = {piece.name: load_settings().home / "features" / piece.name for piece in pieces(own)}
+    monkeypatch.setattr(files, "given", given.get)
+    numbers, (anchors, _, last) = torch.tensor([0, 3000]), given
+    before = StoredFeatures(own)(numbers)
+    with np.load(given[anchors]) as layers:
+        np.savez(tmp_path / "other.npz", *(each[::-1] for each in layers.values()))
+    given[anchors] = tmp_path / "other.npz"
+    del given[last]
+    found = StoredFeatures(own)(numbers)
+    given = {anchors: given[anchors]}
+    monkeypatch.setattr(files, "given", given.get)
+    assert torch.equal(found, StoredFeatures(own)(numbers))
+    assert not torch.allclose(found[0], before[0])
 
 
 def test_anchors_come_from_no_seeds_test_images(tmp_path, monkeypatch):

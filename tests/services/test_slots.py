@@ -28,7 +28,7 @@ def sleeper(folder):
     folder.mkdir()
     spec = SweepSpec.parse(json.dumps(bad_spec("sleeper", folder)), plugins=load([str(PLUGIN)]))
     code = [gather(str(PLUGIN)).model_dump_json()]
-    asked = request("run", spec.recipe("sleeper", 8), [(100, 0)], code=code, arm="a")
+    asked = request("run", spec.recipe("sleeper", 8), ((100, 0),), code=code, arm="a")
     return asked._replace(preload=asked.preload[:2])
 
 

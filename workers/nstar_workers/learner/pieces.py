@@ -1,9 +1,12 @@
 """Makes the pieces of an image kernel's features, and reads them back by the numbers of rows."""
 
+import hashlib
 import io
+import os
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import cast
 from zipfile import BadZipFile
 
@@ -16,7 +19,7 @@ from nstar.data.splits import Rows
 from nstar.errors import InputError
 from nstar.spec.image_costs import ANCHOR_IMAGES
 from nstar.spec.image_kernels import ImageKernel
-from nstar.spec.pieces import Making, pieces
+from nstar.spec.pieces import MARK_BYTES, Making, pieces
 from nstar.spec.recipe import Recipe
 from nstar_workers.definitions import Definition
 from nstar_workers.kernels.image_features import ImageFeatures, find_anchors
@@ -58,9 +61,10 @@ def make(making: Making) -> dict[str, bytes]:
     if (rows := wanted[0].rows) is None:
         np.savez(content[0], *(each.cpu().numpy() for each in _found_anchors(recipes[0])))
         return {wanted[0].name: content[0].getvalue()}
-    x = _inputs(recipes[0], np.array(rows))
-    for file, features in zip(content, _features(recipes)(x), strict=True):
+    x, anchors = _inputs(recipes[0], np.array(rows)), _marked_anchors(recipes[0])
+    for file, features in zip(content, _features(recipes, anchors)(x), strict=True):
         np.save(file, features.cpu().numpy())
+        file.write(anchors.mark)
     return {piece.name: file.getvalue() for piece, file in zip(wanted, content, strict=True)}
 
 
@@ -72,12 +76,27 @@ def stored_anchors(recipe: Recipe) -> list[Tensor]:
     return _found_anchors(recipe)
 
 
+@dataclass(frozen=True)
+class _Anchors:
+    """Another processor may find other anchors, so a piece ends with the mark of its own."""
+
+    mark: bytes
+    layers: list[Tensor] = field(compare=False)
+
+
+def _marked_anchors(recipe: Recipe) -> _Anchors:
+    layers = stored_anchors(recipe)
+    content = b"".join(each.cpu().numpy().tobytes() for each in layers)
+    return _Anchors(hashlib.sha256(content).digest()[:MARK_BYTES], layers)
+
+
 class StoredFeatures:
-    """Those of the images whose rows are given. Any that cannot be read are computed."""
+    """Those of the images whose rows are given. Any that no sound piece holds are computed."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._pieces = recipe, pieces(recipe)[1:]
         self._width = cast(ImageKernel, recipe.model).feature_costs(recipe.d).features
+        self._anchors = _marked_anchors(recipe)
 
     def __call__(self, numbers: Tensor) -> Tensor:
         rows = numbers.flatten().long().cpu().numpy()
@@ -87,25 +106,25 @@ class StoredFeatures:
         for place in np.unique(places):
             if path := files.given(self._pieces[place].name):
                 # Mapped for a moment only, so that the pages read do not add up in this process.
-                with suppress(*_UNREADABLE):
-                    wanted = places == place
-                    features[wanted] = np.load(path, mmap_mode="r")[within[wanted]]
-                    lacking[wanted] = False
+                with suppress(*_UNREADABLE), path.open("rb") as file:
+                    file.seek(-MARK_BYTES, os.SEEK_END)
+                    if file.read() == self._anchors.mark:
+                        wanted = places == place
+                        features[wanted] = np.load(path, mmap_mode="r")[within[wanted]]
+                        lacking[wanted] = False
         if lacking.any():
-            features[lacking] = self._computed.first(_inputs(self._recipe, rows[lacking])).cpu()
+            computed = _features((self._recipe,), self._anchors)
+            features[lacking] = computed.first(_inputs(self._recipe, rows[lacking])).cpu()
         return torch.from_numpy(features)
-
-    @cached_property
-    def _computed(self) -> ImageFeatures:
-        return _features((self._recipe,))
 
 
 @lru_cache(maxsize=1)
-def _features(recipes: Sequence[Recipe]) -> ImageFeatures:
+def _features(recipes: Sequence[Recipe], anchors: _Anchors) -> ImageFeatures:
     models = [cast(ImageKernel, recipe.model) for recipe in recipes]
-    return ImageFeatures(models, recipes[0].d, stored_anchors(recipes[0]))
+    return ImageFeatures(models, recipes[0].d, anchors.layers)
 
 
+@lru_cache(maxsize=1)
 def _found_anchors(recipe: Recipe) -> list[Tensor]:
     if not len(rows := image_source(recipe).untested_rows()[:ANCHOR_IMAGES]):
         raise InputError("anchors need images that are never tested on; set `reserve: true`")

@@ -58,7 +58,7 @@ def state():
 before = state()
 sweep = nstar.run(json.loads(sys.argv[2]))
 assert state() == before
-trials = sweep.trials.drop(columns="seconds").to_csv()
+trials = sweep.trials.drop(columns="seconds").to_csv(float_format="%.17g")
 print(json.dumps([sweep.status.state, trials, sweep.results.model_dump(mode="json")["arms"]]))
 os.environ.pop("PYTHONINSPECT", None)
 """

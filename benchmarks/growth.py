@@ -3,8 +3,9 @@
 ``python -m benchmarks.growth`` submits equal sweeps one after another. Every trial really runs: 500
 of each sweep train a slight CNN, and the rest are a plug-in's formula. Each sweep is followed, read
 and exported to MLflow as usual.
-It exits with 1 unless the last tenth of the trials costs what the second tenth did, and the service
-then holds the memory that it held after the first.
+The last tenth alternates with the second tenth of a young service, since a machine's speed drifts.
+It exits with 1 unless the two cost the same, and the old service holds the memory that it held
+after its own first tenth.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -86,7 +88,17 @@ def _sweep(service: Service, trials: int, number: int) -> Sample:
     time.sleep(REST_SECONDS)
     idle = _times(usage.cpu_seconds(root) - after, 1 / (time.monotonic() - ended))
     each, lasted = _times(after - before, 1e6 / trials), (ended - started) * 1e6 / trials
-    return Sample(number * trials, each, lasted, idle, usage.megabytes(root), max(peaks))
+    sample = Sample(number * trials, each, lasted, idle, usage.megabytes(root), max(peaks))
+    row = _row(f"{sample.stored:,}", sample.megabytes, sample.peak)
+    print(row, _row("us", each), file=sys.stderr, flush=True)
+    return sample
+
+
+def _service(folder: Path) -> AbstractContextManager[Service]:
+    folder.mkdir()
+    (plugin := folder / "formula.py").write_text(PLUGIN)
+    variables = {"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}
+    return Service(folder, env=variables).start(ready=False)
 
 
 def _times(values: Counter[str], factor: float) -> Counter[str]:
@@ -98,12 +110,12 @@ def _medians(values: Sequence[Counter[str]]) -> Counter[str]:
     return Counter({part: median(each[part] for each in values) for part in usage.PARTS})
 
 
-def _less_waiting(samples: Sequence[Sample]) -> list[Sample]:
+def _less_waiting(samples: Sequence[Sample], young: Sequence[Sample]) -> list[Sample]:
     """A service polls while it waits for a busy machine, which is no cost of a trial.
 
     The rate is that of the young service, so polls that get dearer still count.
     """
-    idle = _medians([sample.idle for sample in samples[: len(samples) // 5]])
+    idle = _medians([sample.idle for sample in young])
     return [s._replace(microseconds=s.microseconds - _times(idle, s.lasted)) for s in samples]
 
 
@@ -115,11 +127,10 @@ def _at_rest(samples: Sequence[Sample]) -> Counter[str]:
     return _medians([sample.megabytes for sample in samples])
 
 
-def faults(samples: Sequence[Sample]) -> list[str]:
+def faults(samples: Sequence[Sample], early: Sequence[Sample]) -> list[str]:
     """What is not flat."""
     tenth = len(samples) // 10
-    early, late = samples[tenth : 2 * tenth], samples[-tenth:]
-    found = []
+    late, found = samples[-tenth:], []
     if (ratio := _cost(late).total() / _cost(early).total()) > COST_RATIO:
         found.append(f"A trial costs {ratio:.2f} times what it did.")
     first, last = _at_rest(samples[tenth - 1 : 2 * tenth - 1]), _at_rest(late)
@@ -151,30 +162,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if options.sweeps < 10 or options.trials <= STEP or options.trials % STEP:
         parser.error(f"it takes 10 sweeps or more, each of two or more times {STEP} trials")
-    samples = []
-    with tempfile.TemporaryDirectory() as folder:
-        (plugin := Path(folder, "formula.py")).write_text(PLUGIN)
-        variables = {"NSTAR_WORKERS": "2", "NSTAR_PLUGINS": str(plugin)}
-        with Service(folder, env=variables).start(ready=False) as service:
-            for number in range(1, options.sweeps + 1):
-                samples.append(sample := _sweep(service, options.trials, number))
-                row = _row(f"{sample.stored:,}", sample.megabytes, sample.peak)
-                print(row, _row("us", sample.microseconds), file=sys.stderr, flush=True)
-            stored = Path(folder, "home", "nstar.db").stat().st_size / samples[-1].stored
+    trials, tenth = options.trials, options.sweeps // 10
+    with tempfile.TemporaryDirectory() as folder, _service(Path(folder, "old")) as old:
+        samples = [_sweep(old, trials, k) for k in range(1, options.sweeps - tenth + 1)]
+        with _service(Path(folder, "young")) as young:
+            beside = [_sweep(young, trials, k) for k in range(1, tenth + 1)]
+            for _ in range(tenth):
+                for service, own in ((old, samples), (young, beside)):
+                    own.append(_sweep(service, trials, len(own) + 1))
+        stored = (old.home / "nstar.db").stat().st_size / samples[-1].stored
 
-    samples, tenth = _less_waiting(samples), len(samples) // 10
+    samples, early = (_less_waiting(own, beside) for own in (samples, beside[tenth:]))
     print(_table("MB at rest, after trials", *usage.PARTS, "All", "Peak"))
     for sample in (samples[0], samples[tenth - 1], samples[5 * tenth - 1], samples[-1]):
         print(_row(f"{sample.stored:,}", sample.megabytes, sample.peak))
     print(_table("CPU microseconds a trial, up to", *usage.PARTS, "All"))
-    for window in (samples[tenth : 2 * tenth], samples[4 * tenth : 5 * tenth], samples[-tenth:]):
+    for window in (early, samples[-tenth:]):
         print(_row(f"{window[-1].stored:,}", _cost(window)))
-    idle = [_medians([s.idle for s in own]).total() for own in (samples[:tenth], samples[-tenth:])]
+    idle = [_medians([s.idle for s in own]).total() for own in (early, samples[-tenth:])]
     print(
         f"\nThat leaves out polling, which took {idle[0]:.0%} of a core, and at last {idle[1]:.0%}."
     )
     print(f"A trial takes {stored:.0f} bytes of the database.")
-    print("\n".join(found := faults(samples)) or "Both are flat.")
+    print("\n".join(found := faults(samples, early)) or "Both are flat.")
     return int(bool(found))
 
 

@@ -28,6 +28,9 @@ class Standing(NamedTuple):
     """Its priority, negated."""
     lead: int
     """The same, for the sweep among its owner's of that priority."""
+    had: float
+    """Its worker seconds in earlier rounds. A small sweep thus loses no place by waiting for one of
+    its own jobs, during which the others begin a new round."""
     number: int
 
 
@@ -36,12 +39,18 @@ class _Ring:
 
     def __init__(self, seconds: float = TURN_SECONDS) -> None:
         self.served: dict[str, float] = {}
+        """Rounds that a member has missed count as served, but not towards its total."""
+        self._totals: dict[str, float] = {}
         self._seconds = seconds
         self._round = 0
         self._present: set[str] = set()
 
     def lead(self, member: str) -> int:
         return max(0, int(self.served.get(member, 0.0) // self._seconds) - self._round)
+
+    def had(self, member: str) -> float:
+        this_round = max(0.0, self.served.get(member, 0.0) - self._round * self._seconds)
+        return round(self._totals.get(member, 0.0) - this_round, 3)
 
     def seat(self, members: set[str]) -> None:
         """Newcomers join level with the others, who owe nothing for workers that nobody wanted."""
@@ -57,6 +66,11 @@ class _Ring:
         if seconds >= 0:
             served = max(served, self._round * self._seconds)
         self.served[member] = served + seconds
+        self._totals[member] = self._totals.get(member, 0.0) + seconds
+
+    def forget_absent(self) -> None:
+        for member in self.served.keys() - self._present:
+            del self.served[member], self._totals[member]
 
 
 class Turns:
@@ -82,7 +96,7 @@ class Turns:
         self._sweeps = defaultdict(_Ring, {key: self._sweeps[key] for key in present})
         for key, ring in self._sweeps.items():
             ring.seat(present[key])
-            ring.served = {id: ring.served[id] for id in present[key] & ring.served.keys()}
+            ring.forget_absent()
 
     def standing(self, sweep: ActiveSweep, gpus: float) -> Standing:
         """Its place in the queue for workers that reserve so much of a GPU."""
@@ -92,6 +106,7 @@ class Turns:
             owner_lead=self._owners[bool(gpus)].lead(header.owner),
             deference=-header.priority,
             lead=self._ring(sweep, gpus).lead(sweep.id),
+            had=self._ring(sweep, gpus).had(sweep.id),
             number=header.number,
         )
 
@@ -103,7 +118,7 @@ class Turns:
 
         def standing(sweep: ActiveSweep) -> Standing:
             tenure = self._tenure.lead(sweep.header.owner)
-            return self.standing(sweep, 1)._replace(owner_lead=tenure, lead=0)
+            return self.standing(sweep, 1)._replace(owner_lead=tenure, lead=0, had=0)
 
         return sorted(sweeps, key=standing)
 

@@ -54,6 +54,17 @@ def test_one_users_sweeps_go_by_priority_and_then_in_turns_oldest_first():
     assert order == ["highest", "higher", "high", "old", "new", "old", "new", "low"]
 
 
+@pytest.mark.parametrize("owner", ["ada", "bo"])
+def test_a_small_sweep_goes_first_and_keeps_its_place_while_it_waits_for_its_own_job(owner):
+    turns, large = Turns(), [Sweep(f"a{i}") for i in range(4)]
+    play(turns, large, 16)
+    sweeps = [*large, small := Sweep("small", owner, work=5)]
+    assert play(turns, sweeps, 2) == [small] * 2
+    for _ in range(17):  # another worker begins a new round
+        turns.begin(Assignment(turns.order(large, 0.0)[0], None, None, seconds=1), 0.0)
+    assert play(turns, sweeps, 3) == [small] * 3
+
+
 def test_what_the_operator_puts_first_goes_first_and_leaves_no_debt():
     sweeps = [Sweep("a"), Sweep("b", "bo"), Sweep("urgent", "bo", 101, work=40)]
     served = play(Turns(), sweeps, 84)

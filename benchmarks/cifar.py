@@ -1,7 +1,7 @@
 """What anchors and JPEG cost on CIFAR-10: ``python -m benchmarks.cifar FILE``.
 
 FILE is anything that the `images` task reads. Its test images are not used: 5,000 of its training
-images are held out. It takes about an hour of one core, and features go to `NSTAR_HOME`.
+images are held out. Features go to `NSTAR_HOME`.
 """
 
 import argparse
@@ -21,16 +21,14 @@ from nstar.spec.image_costs import ANCHOR_IMAGES
 from nstar_workers.kernels.image_features import ImageFeatures, find_anchors
 from tests.support.kernels import gram, model
 
-HELD_OUT, GRAM_IMAGES, D = 5000, 48, 3072
+HELD_OUT, GRAM_IMAGES, D = 5000, 32, 3072
 SIZES = (10_000, 45_000)
 SETTINGS = {
-    "[256, 512]": ((256, 512), 3),
-    "[256, 512], compressed again": ((256, 512), 3),
-    "[256, 1024]": ((256, 1024), 3),
-    "[256, 1024], 5 × 5": ((256, 1024), 5),
-    "[64, 2048]": ((64, 2048), 3),
-    "[256, 2048]": ((256, 2048), 3),
-    "[256, 4096]": ((256, 4096), 3),
+    "[128, 512]": ((128, 512), 3),
+    "[128, 512], compressed again": ((128, 512), 3),
+    "[128, 512], 5 × 5": ((128, 512), 5),
+    "[128, 1024]": ((128, 1024), 3),
+    "[128, 2048]": ((128, 2048), 3),
 }
 """Exp/Exp's anchors, and the side of its second layer's patches."""
 

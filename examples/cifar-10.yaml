@@ -6,7 +6,7 @@ dims: [3072]
 samples: [500, 1000, 2000, 4000, 7000, 10000, 20000, 35000, 50000]
 test_samples: 10000
 target_error: 0.3
-seeds: 4
+seeds: 3
 arms:
   exp-exp:
     model:

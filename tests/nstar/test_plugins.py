@@ -215,7 +215,7 @@ def test_a_manifest_that_the_first_release_stored_loads_and_is_written_back_alik
     stored = {"descriptions": [entry], "fault": None}
     manifest = PluginManifest.model_validate(stored)
     assert manifest.find("task", "old").sha256 == "ab"
-    assert manifest.model_dump(mode="json", exclude={"read"}) == stored
+    assert manifest.model_dump(mode="json", exclude_unset=True) == stored
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ RECORD = ROOT / "tests" / "data" / "stored_trials.json"
 EXAMPLES = [
     path
     for path in sorted((ROOT / "examples").glob("*.yaml"))
-    if path.stem != "cifar-10" and "--plugin" not in path.read_text()
+    if not path.stem.startswith("cifar-10") and "--plugin" not in path.read_text()
 ]
 
 

@@ -30,7 +30,7 @@ class Import:
         paths = set(earlier.files if earlier else ())
         with suppress(PluginError):
             paths |= {module.path for module in gather(source).modules.values()}
-        self.files = {path: digest(path) for path in paths}
+        self.files: dict[str, str] = {path: digest(path) for path in paths}
         threading.Thread(target=self._run, name="plug-in", daemon=True).start()
 
     def _run(self) -> None:

@@ -10,18 +10,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 import nstar
 from nstar.data.files import digest
 from nstar.data.images import read_images
-from nstar.spec.image_costs import ANCHOR_IMAGES
-from nstar_workers.kernels.image_features import ImageFeatures, find_anchors
-from tests.support.kernels import gram, model
 
-HELD_OUT, GRAM_IMAGES, D = 5000, 32, 3072
+HELD_OUT, D = 5000, 3072
 SIZES = (10_000, 45_000)
 SETTINGS = {
     "[128, 512]": ((128, 512), 3),
@@ -55,23 +51,6 @@ def accuracies(kernel: dict[str, object], x: Pixels, y: NDArray[np.intp]) -> lis
         return list(1 - nstar.run(spec, progress=False).trials.sort_values("n").test_error)
 
 
-@torch.inference_mode()
-def gram_miss(kernel: dict[str, object], x: Pixels) -> float:
-    """Relative to the exact kernel, between different held-out images, with both centred."""
-    flat = (
-        torch.from_numpy(part.reshape(-1, D) / 255)
-        for part in (x[:GRAM_IMAGES], x[-ANCHOR_IMAGES:])
-    )
-    compared, unlabelled = flat
-    spec = model("image_kernel", **kernel)
-    anchors = find_anchors(spec, D, unlabelled, np.random.default_rng(0))
-    features = ImageFeatures([spec], D, anchors).first(compared).double().numpy()
-    exact = gram(model("image_kernel", layers=kernel["layers"]), compared, dtype=torch.float32)
-    centre, others = np.eye(GRAM_IMAGES) - 1 / GRAM_IMAGES, ~np.eye(GRAM_IMAGES, dtype=bool)
-    ours, theirs = ((centre @ each @ centre)[others] for each in (features @ features.T, exact))
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
@@ -80,13 +59,13 @@ def main() -> None:
     images = read_images(digest(options.file), lambda: options.file)
     order = np.random.default_rng(0).permutation(len(images.x) - images.test_rows)
     x, y = images.x[order], images.y[order]
-    print("| Anchors |", *(f"n = {n:,} |" for n in SIZES), "Miss |\n|---|--:|--:|--:|")
+    print("| Anchors |", *(f"n = {n:,} |" for n in SIZES), "\n|---|--:|--:|")
     for name in options.only:
         anchors, patch = SETTINGS[name]
         kernel = {"anchors": anchors, "layers": [{"pooling": 2}, {"patch": patch, "pooling": 5}]}
         own = np.stack(list(map(compressed, x))) if "compressed" in name else x
         found = (f"{each:.1%} |" for each in accuracies(kernel, own, y))
-        print(f"| {name} |", *found, f"{gram_miss(kernel, own):.1%} |", flush=True)
+        print(f"| {name} |", *found, flush=True)
 
 
 if __name__ == "__main__":
